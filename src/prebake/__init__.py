@@ -1,0 +1,45 @@
+"""Tokenize once on CPUs, then feed any trainer on any number of ranks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from prebake.errors import DataError, PrebakeError, StorageError, UsageError
+
+if TYPE_CHECKING:
+    from prebake.api import open, prepare, stream
+    from prebake.loading.dataset import Dataset
+    from prebake.loading.documents import Document
+    from prebake.loading.rows import Rows
+
+__version__ = "0.1.0"
+__all__ = [
+    "DataError",
+    "Dataset",
+    "Document",
+    "PrebakeError",
+    "Rows",
+    "StorageError",
+    "UsageError",
+    "open",
+    "prepare",
+    "stream",
+]
+
+# Resolved on first use, so that `import prebake` costs nothing.
+_HOMES = {
+    "open": "api",
+    "prepare": "api",
+    "stream": "api",
+    "Dataset": "loading.dataset",
+    "Document": "loading.documents",
+    "Rows": "loading.rows",
+}
+_ADAPTERS = ("torch", "hf", "torchtune")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _ADAPTERS:
+        return import_module(f"prebake.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"prebake.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'prebake' has no attribute {name!r}")

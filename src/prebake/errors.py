@@ -1,0 +1,62 @@
+"""The errors that users see, and the helpers that word them. A message names the place, the cause and the way out."""
+
+import importlib
+import re
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class PrebakeError(Exception):
+    """Anything prebake can explain. The command prints it without a traceback."""
+
+
+class UsageError(PrebakeError, ValueError):
+    """A recipe, flag or argument is wrong."""
+
+
+class DataError(PrebakeError):
+    """An input file or one of its records cannot be used."""
+
+
+class StorageError(PrebakeError):
+    """A dataset, disk or bucket cannot be read or written."""
+
+
+class BadRecord(Exception):
+    """One record cannot be used. The pipeline adds its place and the offer of `--on-error skip`.
+
+    `cause` starts in lower case and `way_out` with a capital; neither ends in a full stop.
+    """
+
+    def __init__(self, cause: str, way_out: str = "Correct the record") -> None:
+        super().__init__(cause, way_out)
+        self.cause = cause
+        self.way_out = way_out
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"This needs {error.name}, which is not installed.\nIn a clone of prebake, run: pip install '.[{extra}]'"
+        ) from None
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or all of them."""
+    from difflib import get_close_matches
+
+    choices = sorted(known)
+    nearest = get_close_matches(word.lower().replace("-", "_"), choices, n=1)
+    return f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from: {', '.join(choices)}."
+
+
+# Control characters other than tab and newline, lone surrogates, and the marks that reorder text.
+_UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+
+
+def printable(text: str) -> str:
+    """Users' text with everything that a terminal would obey spelled out instead."""
+    return re.sub(_UNPRINTABLE, lambda match: match[0].encode("unicode_escape").decode(), text)

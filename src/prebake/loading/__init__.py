@@ -1,0 +1,1 @@
+"""Documents and rows from a finished dataset."""

@@ -1,0 +1,1 @@
+"""Shuffling, packing and mixing as pure functions on arrays."""

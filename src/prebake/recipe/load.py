@@ -1,0 +1,108 @@
+"""Read a recipe from a YAML file, a dict or a list of input paths, with overrides on top."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from prebake import files
+from prebake.errors import UsageError
+from prebake.recipe.schema import Recipe, RowSettings, Source
+from prebake.recipe.values import check_keys, convert
+
+RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str | os.PathLike[str]]
+
+ROW_KEYS = RowSettings.__struct_fields__
+RUN_KEYS = tuple(key for key in Recipe.__struct_fields__ if key not in ("sources", "rows", "folder"))
+SOURCE_DEFAULT_KEYS = tuple(key for key in Source.__struct_fields__ if key not in ("name", "paths", "weight"))
+TOP_KEYS = (*RUN_KEYS, *ROW_KEYS, *SOURCE_DEFAULT_KEYS)
+
+
+def is_recipe_file(path: str) -> bool:
+    return path.lower().endswith((".yaml", ".yml"))
+
+
+def read_recipe(recipe: RecipeLike) -> tuple[dict[str, Any], str, str]:
+    """The recipe as written, the folder where its relative paths start, and its name for messages."""
+    if isinstance(recipe, Mapping):
+        return dict(recipe), os.getcwd(), "recipe"
+    paths = [os.fspath(path) for path in ([recipe] if isinstance(recipe, str | os.PathLike) else recipe)]
+    recipes = [path for path in paths if is_recipe_file(path)]
+    if not recipes:
+        return {"sources": [{"paths": paths}]}, os.getcwd(), "settings"
+    if len(paths) > 1:
+        raise UsageError(
+            f"{recipes[0]} is a recipe, and cannot stand beside other inputs. List them under its sources."
+        )
+    path = files.absolute(paths[0])
+    folder = os.getcwd() if files.is_remote(path) else os.path.dirname(path)
+    return _read_yaml(path), folder, files.display(path)
+
+
+def build_recipe(written: Mapping[str, Any], folder: str, place: str, overrides: Mapping[str, Any]) -> Recipe:
+    """Check a recipe. An override wins over the top level and over every source, and its paths start here."""
+    check_keys(written, (*TOP_KEYS, "sources"), place)
+    check_keys(overrides, TOP_KEYS, "settings")
+    overrides = _anchored(overrides, os.getcwd())
+    top = {**_anchored(written, folder), **overrides}
+    if top.get("tokenizer") is None:
+        raise UsageError(f"{place}: no tokenizer is named. Pass --tokenizer NAME, or set the recipe's tokenizer key.")
+    listed = top.get("sources")
+    if not isinstance(listed, list | tuple) or not listed or not all(isinstance(item, Mapping) for item in listed):
+        raise UsageError(f"{place}: sources must be a list such as\n  sources:\n    - paths: [data/*.jsonl]")
+
+    sources: list[Source] = []
+    for number, item in enumerate(listed, 1):
+        values = {**_only(top, SOURCE_DEFAULT_KEYS), **_anchored(item, folder), **_only(overrides, SOURCE_DEFAULT_KEYS)}
+        values["name"] = str(values.get("name") or ("data" if len(listed) == 1 else f"source-{number}"))
+        sources.append(convert(values, Source, f'{place}, source "{values["name"]}"'))
+    _check_sources(sources, place)
+    rows = convert(_only(top, ROW_KEYS), RowSettings, place)
+    return convert({**_only(top, RUN_KEYS), "sources": sources, "rows": rows, "folder": folder}, Recipe, place)
+
+
+def _read_yaml(path: str) -> dict[str, Any]:
+    import yaml
+
+    try:
+        written = yaml.safe_load(files.read(path))
+    except FileNotFoundError:
+        raise UsageError(f"{files.display(path)}: no such recipe file. Check the path.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = str(error).replace('in "<byte string>", ', "")
+        raise UsageError(
+            f"{files.display(path)} is not valid YAML: {cause}\nPut quotes around a value that holds {{ or : or *."
+        ) from None
+    if not isinstance(written, dict):
+        raise UsageError(f"{files.display(path)} is not a recipe: it needs the keys tokenizer and sources.")
+    return written
+
+
+def _only(values: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key in keys}
+
+
+def _anchored(values: Mapping[str, Any], folder: str) -> dict[str, Any]:
+    """The same values with local paths made absolute."""
+    anchored = dict(values)
+    paths = values.get("paths")
+    if isinstance(paths, str | os.PathLike):
+        paths = [paths]
+    if isinstance(paths, list | tuple):
+        anchored["paths"] = [files.absolute(p, folder) if isinstance(p, str | os.PathLike) else p for p in paths]
+    for key in ("tokenizer", "chat_template"):  # each is a path only if there is such a file
+        if isinstance(value := values.get(key), str | os.PathLike):
+            path = files.absolute(value, folder)
+            anchored[key] = path if os.path.exists(path) else os.fspath(value)
+    return anchored
+
+
+def _check_sources(sources: list[Source], place: str) -> None:
+    names = [source.name for source in sources]
+    for name in names:
+        if names.count(name) > 1:
+            raise UsageError(f'{place}: two sources are named "{name}". Give each its own name.')
+    unweighted = [source.name for source in sources if source.weight is None]
+    if unweighted and len(unweighted) < len(sources):
+        raise UsageError(f'{place}: source "{unweighted[0]}" has no weight. Give one to every source, or to none.')
+    if not unweighted and not 0 < sum(source.weight or 0 for source in sources) < float("inf"):
+        raise UsageError(f"{place}: the weights must be finite, and at least one above 0.")

@@ -1,0 +1,113 @@
+"""Every setting, with its type, default and meaning. The command's flags are made from these classes."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from prebake.errors import UsageError
+
+Split = Literal["train", "validation"]
+Kind = Literal["text", "completion", "alpaca", "chat", "rendered", "tokens"]
+Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"]
+Positive = Annotated[int, Meta(ge=1)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+SPLITS: tuple[Split, ...] = ("train", "validation")
+
+
+def about(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class RowSettings(Settings, frozen=True, kw_only=True):
+    """How documents become rows. Decided at read time: changing one tokenizes nothing."""
+
+    seq_len: Annotated[int, Meta(ge=2, le=2**30), about("tokens in a row")] = 2048
+    packing: Annotated[Literal["best_fit", "concat", "none"], about("how documents share a row")] = "best_fit"
+    stride: Annotated[Positive | None, about("with concat, start a row every N tokens and mask the overlap")] = None
+    attend_across: Annotated[bool, about("with concat, let attention cross documents")] = False
+    overlong: Annotated[
+        Literal["cut", "drop", "split", "error"], about("what becomes of a fine-tuning document longer than a row")
+    ] = "cut"
+    mix_by: Annotated[Literal["tokens", "documents"], about("what the weights are shares of")] = "tokens"
+    epoch_end: Annotated[
+        Literal["all", "first"], about("a weighted epoch ends when all sources are through, or the first is")
+    ] = "all"
+    seed: Annotated[int, about("seed of the shuffle")] = 0
+    shuffle: Annotated[bool, about("shuffle the train rows")] = True
+    shuffle_window: Annotated[Positive | None, about("bytes that are shuffled together, such as 2GB")] = None
+    epochs: Annotated[Positive, about("passes over the data, each shuffled anew")] = 1
+    num_rows: Annotated[Positive | None, about("exactly this many rows, instead of whole epochs")] = None
+
+    def __post_init__(self) -> None:
+        if self.packing != "concat" and (self.stride or self.attend_across):
+            raise UsageError("stride and attend_across need packing: concat")
+        if self.stride and self.stride > self.seq_len:
+            raise UsageError(f"a stride of {self.stride} would skip tokens; keep it at most seq_len, {self.seq_len}")
+
+
+class Source(Settings, frozen=True, kw_only=True):
+    """One body of data: where it lies, and how its records become documents."""
+
+    name: str
+    weight: Annotated[float, Meta(ge=0)] | None = None
+
+    # Where the records lie. Local paths are absolute once the recipe is loaded.
+    paths: tuple[str, ...] = ()
+    dataset: Annotated[str | None, about("a Hugging Face dataset, instead of paths")] = None
+    config: Annotated[str | None, about("the Hugging Face dataset's config")] = None
+    split: Annotated[str | None, about("the split of a Hugging Face or save_to_disk dataset (train)")] = None
+    revision: Annotated[str | None, about("the Hugging Face dataset's branch, tag or commit")] = None
+    limit: Annotated[Positive | None, about("use only the first N records of each source")] = None
+
+    # How files become records.
+    format: Annotated[Format | None, about("the files' format, where their names do not tell it")] = None
+    encoding: Annotated[str | None, about("the files' character encoding, where it is not Unicode")] = None
+    delimiter: Annotated[str | None, about("the character between the cells of a CSV file")] = None
+    document_per: Annotated[Literal["file", "line", "paragraph"], about("how text files are divided")] = "file"
+    max_record_size: Annotated[Positive, about("refuse a record larger than this (128MiB)")] = 128 * 2**20
+
+    # How records become documents. Whatever is left open is recognised from the records.
+    transform: Annotated[str | None, about("module:function, from a record to a record or None")] = None
+    transform_args: Annotated[dict[str, Any], about("keyword arguments of the transform, as JSON")] = {}
+    kind: Annotated[Kind | None, about("the kind of data")] = None
+    text: Annotated[str | None, about("column or Jinja template of the text")] = None
+    prompt: Annotated[str | None, about("column or Jinja template of the prompt")] = None
+    completion: Annotated[str | None, about("column or Jinja template of the completion")] = None
+    messages: Annotated[str | None, about("column of a chat's messages")] = None
+    input_ids: Annotated[str | None, about("column of ready token ids")] = None
+    labels: Annotated[str | None, about("column of ready labels, -100 where untrained")] = None
+    train_on: Annotated[Literal["replies", "last_reply", "everything"], about("what is trained")] = "replies"
+    chat_template: Annotated[str | None, about("a Jinja file, a template's text, or a named template")] = None
+    template_args: Annotated[dict[str, Any], about("variables of the chat template, as JSON")] = {}
+    response_marker: Annotated[str | None, about("the text that opens a reply")] = None
+    instruction_marker: Annotated[str | None, about("the text that opens the turn after a reply")] = None
+    special_tokens: Annotated[
+        Literal["parse", "text"], about("whether text that spells a special token becomes that token")
+    ] = "parse"
+
+    # Which documents go where, by a hash of their tokens.
+    validation: Annotated[Share, about("share of documents held out")] = 0.0
+    train: Annotated[Share | None, about("share of documents trained on, if not all the others")] = None
+
+    def __post_init__(self) -> None:
+        if bool(self.paths) == bool(self.dataset):
+            raise UsageError("a source needs paths, or else a Hugging Face dataset")
+        if self.validation + (self.train or 0) > 1 + 1e-9:
+            raise UsageError("train and validation are shares, and add up to more than 1")
+
+
+class Recipe(Settings, frozen=True, kw_only=True):
+    """A whole run. In a recipe file the keys of `rows`, and defaults for all sources, stand at the top level."""
+
+    tokenizer: Annotated[Any, about("a hub name, a folder or a tokenizer.json")]
+    sources: tuple[Source, ...]
+    rows: RowSettings = RowSettings()
+    end_token: Annotated[str | None, about("the token that ends a document, if not the tokenizer's own")] = None
+    engine: Annotated[Literal["fast", "reference"], about("`reference` uses the tokenizers library alone")] = "fast"
+    on_error: Annotated[Literal["stop", "skip"], about("what a bad record does")] = "stop"
+    unit_size: Annotated[int, Meta(ge=1, le=2**30), about("bytes of input in one shard (8MiB)")] = 8 * 2**20
+    folder: str = ""  # where the recipe's transforms are found

@@ -1,0 +1,75 @@
+"""Turn what people write into checked settings."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar, get_args
+
+import msgspec
+
+from prebake.errors import UsageError, suggestion
+from prebake.recipe.schema import RowSettings, Settings
+
+S = TypeVar("S", bound=Settings)
+
+SIZE_KEYS = ("shuffle_window", "max_record_size", "unit_size")
+
+
+def parse_size(size: int | float | str, name: str) -> int:
+    """Bytes from 1000, "20GB" or "1.5 GiB"."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i)?)?b?", str(size).strip().lower())
+    if not match or not float(match[1]):
+        raise UsageError(f"{name} is {size!r}, which is not a size. Write it like 500MB, 20GB or 8MiB.")
+    base = 1024 if match[3] else 1000
+    return int(float(match[1]) * base ** " kmgt".index(match[2] or " "))
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def check_keys(values: Mapping[str, Any], known: tuple[str, ...], place: str) -> None:
+    for key in values:
+        if key not in known:
+            raise UsageError(f'{place}: unknown key "{key}". {suggestion(str(key), known)}')
+
+
+def convert(values: Mapping[str, Any], schema: type[S], place: str) -> S:
+    check_keys(values, schema.__struct_fields__, place)
+    plain = {key: _plain(key, value) for key, value in values.items()}
+    try:
+        return msgspec.convert(plain, schema, strict=False)  # lax: flags, and YAML's 1e-4, arrive as strings
+    except msgspec.ValidationError as error:
+        cause, _, path = str(error).partition(" - at `$.")
+        if not path:
+            raise UsageError(f"{place}: {cause}.") from None
+        key = re.split(r"\W", path)[0]
+        words = choices(next(field.type for field in msgspec.structs.fields(schema) if field.name == key))
+        way_out = suggestion(str(values[key]), words) if words else f"{cause.replace('`', '')}."
+        raise UsageError(f"{place}: {key} cannot be {values[key]!r}. {way_out}") from None
+
+
+def choices(annotation: Any) -> tuple[str, ...]:
+    """The words that a setting of this type may be, if it is a choice."""
+    if isinstance(annotation, str):
+        return (annotation,)
+    return tuple(word for argument in get_args(annotation) for word in choices(argument))
+
+
+def with_row_settings(defaults: RowSettings, changes: Mapping[str, Any]) -> RowSettings:
+    kept = msgspec.structs.asdict(defaults)
+    # What the caller asks for now wins over a default that cannot stand beside it.
+    if changes.get("packing", "concat") != "concat":
+        kept.update(stride=None, attend_across=False)
+    if "epochs" in changes:
+        kept.update(num_rows=None)
+    return convert({**kept, **changes}, RowSettings, "row settings")
+
+
+def _plain(key: str, value: Any) -> Any:
+    if key in SIZE_KEYS and value is not None:
+        return parse_size(value, key)
+    return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value

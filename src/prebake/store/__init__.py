@@ -1,0 +1,1 @@
+"""What a dataset is on disk or in a bucket: shards, layouts and the manifest."""

@@ -1,0 +1,69 @@
+"""A dataset's folder or bucket prefix, and the files that lie in it."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from prebake import files
+from prebake.errors import StorageError
+from prebake.store.tensors import Stored, TensorFile
+
+if TYPE_CHECKING:
+    from prebake.store.cache import ChunkCache
+
+MANIFEST = "manifest.json"
+REJECTS = "rejects.jsonl"
+SHARDS = "shards"
+LAYOUTS = "layouts"
+TOKENIZERS = "tokenizers"
+WORK = ".prebake"  # stamps, receipts and leases: no part of the dataset
+
+
+class MissingFile(StorageError):
+    """A file that the manifest lists is gone."""
+
+
+class Folder:
+    """Opens a dataset's files and remembers their headers. Pickles as its address."""
+
+    def __init__(self, url: str, cache: "ChunkCache | None" = None) -> None:
+        self.url = url
+        self.cache = cache
+        self.remote = files.is_remote(url)
+        self._open: dict[str, TensorFile] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Folder, (self.url, self.cache)
+
+    def join(self, *names: str) -> str:
+        return files.join(self.url, *names)
+
+    def open(self, stored: Stored) -> TensorFile:
+        file = self._open.get(stored.path)
+        if file is None:
+            try:
+                file = self.open_path(stored.path, stored)
+            except FileNotFoundError:
+                raise MissingFile(
+                    f"{files.display(self.join(stored.path))} is missing.\n"
+                    "Copy the dataset again, or run prebake prepare to rebuild what is gone."
+                ) from None
+            if len(self._open) >= 20_000:  # bounds the memory of headers
+                self._open = {}
+            self._open[stored.path] = file
+        return file
+
+    def open_path(self, path: str, expected: Stored | None = None) -> TensorFile:
+        if path.startswith("/") or ".." in path:
+            raise StorageError(f"{files.display(self.url)} is damaged: it lists {path!r}, which lies outside it.")
+        if not self.remote:
+            return TensorFile(self.join(path), expected)
+        from prebake.store.remote import RemoteTensorFile
+
+        return RemoteTensorFile(self.join(path), expected, self.cache)
+
+    def prefetch(self, slices: Iterable[tuple[Stored, str, int, int]]) -> None:
+        """Start fetching (file, tensor, start, stop) slices that will be read soon. Local files need none."""
+        if self.remote and self.cache:
+            from prebake.store.remote import prefetch
+
+            prefetch(self, slices)

@@ -1,0 +1,114 @@
+"""The manifest: the one file that makes a folder a dataset. It is written last."""
+
+from typing import Any
+
+import msgspec
+
+from prebake import files
+from prebake.errors import StorageError
+from prebake.recipe.schema import RowSettings
+from prebake.store.folder import MANIFEST, WORK
+from prebake.store.hashing import canonical, checksum_of
+from prebake.store.shard import Shard
+from prebake.store.tensors import Stored
+
+FORMAT_VERSION = 1
+_SEAL = b',"checksum":"%s"}\n'
+_SEAL_SIZE = len(_SEAL % bytes(16))
+
+
+class Page(Stored, frozen=True):
+    """A layout file: which tokens make up the rows of some consecutive blocks."""
+
+    block_rows: tuple[int, ...]
+    counts: dict[str, int]
+
+
+class SourceEntry(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    kind: str
+    fine_tuning: bool  # `overlong` applies to its documents; other documents are split across rows
+    weight: float | None
+    skips: dict[str, int]  # records that became no document, by reason
+    notes: dict[str, int]  # what else was changed or is worth a warning, by reason
+    shards: list[Shard]
+    layouts: dict[str, list[Page]]  # by `layout_key`: each split's packing at the recipe's row settings
+
+
+class TokenizerEntry(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    folder: str  # from the dataset's folder; holds tokenizer.json
+    files: dict[str, str]  # name -> checksum
+    vocab_size: int  # the largest id plus one
+    end_id: int
+    pad_id: int
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    prebake_format: int = FORMAT_VERSION
+    tokenizer: TokenizerEntry
+    rows: RowSettings
+    recipe: dict[str, Any]  # as resolved, without credentials; only `verify --retokenize` acts on it
+    sources: list[SourceEntry]
+
+
+class _Version(msgspec.Struct):
+    prebake_format: int
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    body = canonical(manifest)[:-1]
+    return body + _SEAL % checksum_of(body).encode()
+
+
+def read_manifest(root: str) -> Manifest:
+    url = files.join(root, MANIFEST)
+    try:
+        data = files.read(url)
+    except FileNotFoundError:
+        raise StorageError(_why_missing(root)) from None
+    way_out = "Restore it from a copy, or run prebake prepare again, which reuses the shards."
+    try:
+        version = msgspec.json.decode(data, type=_Version).prebake_format
+        if version > FORMAT_VERSION:
+            raise NewerFormat(
+                f"{files.display(root)} has format {version}, and this prebake reads formats up to {FORMAT_VERSION}.\n"
+                "Upgrade prebake to open it."
+            )
+        if data[-_SEAL_SIZE:] != _SEAL % checksum_of(memoryview(data)[:-_SEAL_SIZE]).encode():
+            raise StorageError(f"{files.display(url)} is damaged: its checksum is wrong.\n{way_out}")
+        return msgspec.json.decode(data, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise StorageError(f"{files.display(url)} is damaged, or not prebake's: {error}.\n{way_out}") from None
+
+
+class NewerFormat(StorageError):
+    pass
+
+
+def part_marker(root: str, plan: str, index: int, count: int) -> str:
+    """The file that says that one part of a job array has done its share."""
+    return files.join(root, WORK, "parts", f"{plan}-{index}-of-{count}")
+
+
+def mark_started(root: str, plan: str, parts: int) -> None:
+    files.write(files.join(root, WORK, "started.json"), [canonical({"plan": plan, "parts": parts})])
+
+
+def _why_missing(root: str) -> str:
+    place = files.display(root)
+    try:
+        started = msgspec.json.decode(files.read(files.join(root, WORK, "started.json")))
+    except (FileNotFoundError, msgspec.DecodeError):
+        return f"{place} is not a prebake dataset: it has no {MANIFEST}.\nCheck the path, or run prebake prepare first."
+    if (count := started["parts"]) == 1:
+        return (
+            f"{place} is not finished.\nWait for its prebake prepare, or run that again: it goes on where it stopped."
+        )
+    missing = [str(i) for i in range(count) if not files.exists(part_marker(root, started["plan"], i, count))]
+    if not missing:
+        return f"{place} is not finished: all parts are built, but not the manifest.\nWait, or run any part again."
+    return (
+        f"{place} is not finished: {len(missing)} of {count} parts are missing ({', '.join(missing)}).\n"
+        f"Wait for them, or run prebake prepare again with --part {missing[0]}/{count}."
+    )

@@ -1,0 +1,147 @@
+"""Immutable safetensors files that can be checked and read in pieces.
+
+The manifest holds the checksum of a file's header, and the header one for each chunk of the data behind it.
+"""
+
+import functools
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from prebake import files
+from prebake.errors import StorageError
+from prebake.files.local import explained
+from prebake.store.hashing import canonical, checksum_of
+
+CHUNK = 256 * 1024
+_DTYPES = {"I64": "<i8", "U32": "<u4", "I32": "<i4", "U16": "<u2", "U8": "|u1"}
+_NAMES = {code: name for name, code in _DTYPES.items()}
+_FIRST_READ = 4096  # holds the whole header of a shard of the default size
+
+
+class Stored(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """A file as the manifest lists it."""
+
+    path: str  # from the dataset's folder
+    size: int
+    checksum: str
+
+
+class Tensor(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    offset: int  # of its first byte in the file
+    stride: int  # bytes in one step along its first axis
+
+
+def write_tensors(
+    root: str, path: str, tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, Any], *, replace: bool = False
+) -> Stored:
+    """Publish a file. Its bytes depend on the tensors and the metadata alone."""
+    # Widest first, so that every tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))
+    data = memoryview(b"".join(np.ascontiguousarray(array).data for _, array in ordered))
+    header: dict[str, Any] = {}
+    end = 0
+    for name, array in ordered:
+        start, end = end, end + array.nbytes
+        header[name] = {"dtype": _NAMES[array.dtype.str], "shape": array.shape, "data_offsets": (start, end)}
+    chunks = [checksum_of(data[start : start + CHUNK]) for start in range(0, end, CHUNK)]
+    header["__metadata__"] = {"prebake": canonical({**metadata, "chunks": chunks}).decode()}
+    text = canonical(header)
+    text += b" " * (-len(text) % 8)
+    head = len(text).to_bytes(8, "little") + text
+    files.write(files.join(root, path), (head, data), replace=replace)
+    return Stored(path, len(head) + end, checksum_of(head))
+
+
+class TensorFile:
+    """An open file, safe to share between threads and across a fork. It holds no descriptor of its own.
+
+    Opening checks the size and the header, against `expected` where that is given. Local data is then read as it is.
+    """
+
+    def __init__(self, url: str, expected: Stored | None = None) -> None:
+        self.url = url
+        head = self._fetch(0, _FIRST_READ)
+        self.data_start = 8 + int.from_bytes(head[:8], "little")
+        if len(head) < self.data_start < 2**27:
+            head = self._fetch(0, self.data_start)
+        self.checksum = checksum_of(head[: self.data_start])
+        if expected and self.checksum != expected.checksum:
+            raise self.damaged("its header has another checksum than the manifest lists")
+        try:
+            header = msgspec.json.decode(head[8 : self.data_start])
+            self.metadata: dict[str, Any] = msgspec.json.decode(header.pop("__metadata__")["prebake"])
+            self.tensors = {name: self._describe(**entry) for name, entry in header.items()}
+        except (msgspec.DecodeError, ValueError, KeyError, TypeError, AttributeError):
+            raise self.damaged("its header cannot be read") from None
+        self.size = self.data_start + sum(tensor.shape[0] * tensor.stride for tensor in self.tensors.values())
+        self._check_size()
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """A read-only slice along a tensor's first axis."""
+        dtype, shape, offset, stride = self.tensors[name]
+        size = ((shape[0] if stop is None else stop) - start) * stride
+        return np.frombuffer(self.read_bytes(offset + start * stride, size), dtype).reshape(-1, *shape[1:])
+
+    def read_bytes(self, offset: int, size: int) -> bytes:
+        data = self._fetch(offset, size)
+        if len(data) != size:
+            raise self.damaged("it is cut short")
+        return data
+
+    def verify(self) -> None:
+        """Check every byte."""
+        data = memoryview(self._fetch(self.data_start, self.size - self.data_start))
+        for number, expected in enumerate(self.metadata["chunks"]):
+            if checksum_of(data[number * CHUNK : (number + 1) * CHUNK]) != expected:
+                raise self.damaged(f"the data after byte {self.data_start + number * CHUNK} has a wrong checksum")
+
+    def damaged(self, cause: str) -> StorageError:
+        return StorageError(
+            f"{files.display(self.url)} is damaged: {cause}.\n"
+            "Restore it from a copy, or delete it and run prebake prepare again."
+        )
+
+    def _describe(self, dtype: str, shape: list[int], data_offsets: list[int]) -> Tensor:
+        kind = np.dtype(_DTYPES[dtype])
+        return Tensor(kind, tuple(shape), self.data_start + data_offsets[0], kind.itemsize * math.prod(shape[1:]))
+
+    def _check_size(self) -> None:
+        if (size := os.fstat(_descriptor(self).number).st_size) != self.size:
+            raise self.damaged(f"it has {size} bytes instead of {self.size}")
+
+    def _fetch(self, offset: int, size: int) -> bytes:
+        descriptor = _descriptor(self)  # held until the read ends, whatever other threads open meanwhile
+        try:
+            return os.pread(descriptor.number, size, offset)
+        except OSError:
+            with explained("read", self.url):
+                raise
+
+
+class _Descriptor:
+    def __init__(self, path: str) -> None:
+        self.number = -1
+        with explained("read", path):
+            self.number = os.open(path, os.O_RDONLY)
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self.number >= 0:
+            close(self.number)
+
+
+@functools.lru_cache(maxsize=96)  # well under 256, the lowest limit that systems set by default
+def _descriptor(file: TensorFile) -> _Descriptor:
+    return _Descriptor(file.url)
+
+
+def close_descriptors() -> None:
+    """Let go of all open files, so that deleted ones free their disk space. They reopen when read."""
+    _descriptor.cache_clear()

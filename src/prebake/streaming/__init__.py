@@ -1,0 +1,1 @@
+"""Rows from shards that are built just ahead of the reader."""
