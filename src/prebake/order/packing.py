@@ -1,0 +1,64 @@
+"""Arrange documents into rows, from their lengths alone."""
+
+from bisect import bisect_left, insort
+from typing import NamedTuple
+
+import numpy as np
+
+from prebake.order.arrays import Ints, offsets_of, ranges, run_of
+
+
+class Segments(NamedTuple):
+    """Runs of tokens, each of one document and in one row. They are listed row by row."""
+
+    row: Ints
+    document: Ints
+    start: Ints  # within the document
+    length: Ints
+    overlap: Ints  # leading tokens that an earlier row holds too
+
+
+def one_per_row(lengths: Ints, seq_len: int) -> Segments:
+    """Every document starts a row, and a long one goes on in the next."""
+    pieces = -(-lengths // seq_len)
+    document = np.repeat(np.arange(len(lengths)), pieces)
+    start = ranges(np.zeros_like(pieces), pieces) * seq_len
+    length = np.minimum(lengths[document] - start, seq_len)
+    return Segments(np.arange(len(document)), document, start, length, np.zeros_like(start))
+
+
+def best_fit(lengths: Ints, seq_len: int) -> Segments:
+    """Longest first, each piece goes to the fullest row that has room. Only what exceeds a row is split."""
+    pieces = one_per_row(lengths, seq_len)
+    count = len(pieces.row)
+    rows = list(range(count))  # a row is named for the piece that opened it
+    rooms: list[int] = []  # sorted; each is room * count + row
+    longest_first = np.argsort(-pieces.length, kind="stable")
+    for piece, length in zip(longest_first.tolist(), pieces.length[longest_first].tolist(), strict=True):
+        place = bisect_left(rooms, length * count)
+        room, rows[piece] = divmod(rooms.pop(place), count) if place < len(rooms) else (seq_len, piece)
+        if room > length:
+            insort(rooms, (room - length) * count + rows[piece])
+
+    # Rows follow their earliest pieces, to stay as near input order as they can.
+    _, earliest, row = np.unique(np.array(rows, np.int64), return_index=True, return_inverse=True)
+    row = np.argsort(np.argsort(earliest))[row]
+    order = np.argsort(row, kind="stable")
+    return Segments(row[order], *(column[order] for column in pieces[1:]))
+
+
+def concat(lengths: Ints, seq_len: int, stride: int) -> Segments:
+    """Documents are laid end to end, and a row starts every `stride` tokens until one reaches the end."""
+    offsets = offsets_of(lengths)
+    total = int(offsets[-1])
+    starts = np.arange(0, min(total, max(1, total - seq_len + stride)), stride)
+    stops = np.minimum(starts + seq_len, total)
+    seen = np.concatenate(([0], stops[:-1]))
+    first = run_of(offsets, starts)
+    counts = run_of(offsets, stops - 1) - first + 1
+
+    row, document = np.repeat(np.arange(len(starts)), counts), ranges(first, counts)
+    start = np.maximum(offsets[document], starts[row])
+    length = np.minimum(offsets[document + 1], stops[row]) - start
+    segments = Segments(row, document, start - offsets[document], length, np.clip(seen[row] - start, 0, length))
+    return Segments(*(column[length > 0] for column in segments))
