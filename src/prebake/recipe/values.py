@@ -23,6 +23,12 @@ def parse_size(size: int | float | str, name: str) -> int:
     return int(float(match[1]) * base ** " kmgt".index(match[2] or " "))
 
 
+def positive_integer(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise UsageError(f"{name} cannot be {value!r}. Give a whole number, 1 or more.")
+    return int(value)
+
+
 def format_size(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.5:
