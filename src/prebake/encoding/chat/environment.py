@@ -1,0 +1,122 @@
+"""Jinja's sandbox, set up so that a template renders as it does under transformers."""
+
+import json
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from prebake.errors import UsageError
+
+DEFAULT_DATE = "2024-07-26"  # the one that Llama 3's templates fall back on
+
+# The variables that a generation block prints before and after its body.
+TAG_OPEN, TAG_CLOSE = "_generation_open", "_generation_close"
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0", "length", "previtem", "nextitem"})
+_READING_METHODS: dict[type, frozenset[str]] = {
+    dict: frozenset({"get", "items", "keys", "values"}),
+    str: frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip", "split", "replace", "lower", "upper"}),
+}
+_BUILTIN_METHOD = type("".strip)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Answers the commonest accesses, all of which the sandbox allows, without its slow general checks."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is Namespace and attribute[0] != "_":
+            value = getattr(obj, attribute, self)
+            if value is not self and not callable(value):
+                return value
+        elif attribute in (_LOOP_ATTRIBUTES if kind is LoopContext else _READING_METHODS.get(kind, ())):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if type(obj) is _BUILTIN_METHOD and obj.__name__ in _READING_METHODS.get(type(obj.__self__), ()):
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return obj(*args, **kwargs)
+        return super().call(context, obj, *args, **kwargs)
+
+
+class GenerationTags(Extension):
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        before, after = (nodes.Output([nodes.Name(name, "load")]) for name in (TAG_OPEN, TAG_CLOSE))
+        return nodes.Scope([before, *body, after]).set_lineno(line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _clock(date: Any) -> Callable[[str], str]:
+    try:
+        return datetime.fromisoformat(str(date)).strftime
+    except ValueError:
+        raise UsageError(f'The date in template_args, "{date}", is not a date.\nWrite it as {DEFAULT_DATE}.') from None
+
+
+def build_environment() -> Sandbox:
+    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTags, loopcontrols])
+    environment.filters["tojson"] = _tojson
+    environment.globals.update({"raise_exception": _raise_exception, TAG_OPEN: "", TAG_CLOSE: ""})
+    # The same record must always give the same text.
+    del environment.filters["random"], environment.globals["lipsum"]
+    return environment
+
+
+class CompiledTemplate:
+    """A chat template with its variables bound."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        environment = build_environment()
+        try:
+            tree = environment.parse(source)
+            self.has_tags = any(name.name == TAG_OPEN for name in tree.find_all(nodes.Name))
+            self._template = environment.from_string(tree)
+        except TemplateSyntaxError as error:
+            raise UsageError(
+                f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message}\n"
+                "Correct it, or name another with --chat-template."
+            ) from None
+        except (SyntaxError, RecursionError) as error:
+            raise UsageError(f"The chat template cannot be compiled: {error}.\nCorrect it.") from None
+        self._variables = {**environment.globals, "tools": None, "documents": None, **variables}
+        self._source = source
+        if "strftime_now" in source:
+            self._variables["strftime_now"] = _clock(variables.get("date", DEFAULT_DATE))
+
+    def mentions(self, word: str) -> bool:
+        """Whether the template holds `word` as a string of its own."""
+        return f"'{word}'" in self._source or f'"{word}"' in self._source
+
+    def render(self, variables: dict[str, Any], tags: tuple[str, str] | None = None) -> str:
+        """The text, with `tags` around each generation block. Raises whatever the template does."""
+        variables = self._variables | variables
+        if tags:
+            variables[TAG_OPEN], variables[TAG_CLOSE] = tags
+        # Template.render would copy the globals twice, and rewrite the traceback of each error.
+        template = self._template
+        return "".join(template.root_render_func(Context(template.environment, variables, None, template.blocks)))

@@ -1,0 +1,59 @@
+"""Helpers for the JSON-like values that records hold."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prebake.errors import BadRecord, printable
+
+
+def excerpt(value: Any) -> str:
+    text = value if isinstance(value, str) else repr(value)
+    return '"' + printable(" ".join(text[:40].split())) + ('..."' if len(text) > 40 else '"')
+
+
+def parse_json(text: str, what: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        raise BadRecord(f"{what} should be JSON, not {excerpt(text)}") from None
+
+
+def fields(value: Any, what: str) -> dict[str, Any]:
+    """An object's keys in lower case, without those that are null."""
+    if not isinstance(value, dict):
+        raise BadRecord(f"{what} should be an object, not {excerpt(value)}")
+    return {str(key).lower(): item for key, item in value.items() if item is not None}
+
+
+def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(item, keep) for key, item in value.items() if item is not None or key in keep}
+    if isinstance(value, list):
+        return [without_nulls(item, keep) for item in value]
+    return value
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from strings_in(key)
+            yield from strings_in(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from strings_in(item)
+
+
+def map_strings(value: Any, change: Callable[[str], str], keys: bool) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {
+            map_strings(key, change, keys) if keys else key: map_strings(item, change, keys)
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [map_strings(item, change, keys) for item in value]
+    return value
