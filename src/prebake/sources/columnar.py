@@ -1,0 +1,194 @@
+"""Parquet and Arrow. A part holds the needed columns of some rows, in Arrow's stream format."""
+
+import functools
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from prebake import files
+from prebake.errors import BadRecord
+from prebake.files import FileInfo
+from prebake.sources.plan import Piece
+from prebake.sources.stored import BLOCK, COPY_AGAIN, read_range, refusal
+from prebake.sources.unit import Numbered, Origin, Parser, Part, Record, too_large
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_MOST_ROWS = 1024  # in one read: a footer tells little of the size of dictionary-encoded values
+_FETCH_AT_ONCE = 64 * BLOCK
+
+
+class ArrowRows(Parser, frozen=True):
+    def records(self, part: Part, notes: Counter[str]) -> Numbered:
+        batch = pa.ipc.open_stream(part.data).read_next_batch()
+        if len(part.data) <= self.max_size:
+            try:
+                return enumerate(_rows(batch))
+            except (ValueError, OverflowError, KeyError, pa.ArrowException):
+                pass
+        return enumerate(self._row(batch.slice(index, 1)) for index in range(batch.num_rows))
+
+    def _row(self, batch: Any) -> Record | BadRecord:
+        if batch.nbytes > self.max_size:
+            return too_large(self.max_size)
+        try:
+            return _rows(batch)[0]
+        except UnicodeDecodeError:
+            return BadRecord("a string is not valid UTF-8", "Write the file again with its text as UTF-8")
+        except (ValueError, OverflowError, KeyError, pa.ArrowException) as error:
+            return BadRecord(f"a value cannot be read ({error})")
+
+
+def _rows(batch: Any) -> list[Record]:
+    names = batch.schema.names
+    return [dict(zip(names, values, strict=True)) for values in zip(*map(_values, batch.columns), strict=True)]
+
+
+def _values(column: Any) -> list[Any]:
+    kind = column.type
+    if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
+        if not pa.types.is_interval(kind):
+            column = column.cast(pa.string())
+    elif pa.types.is_float32(kind):  # 0.1, not 0.10000000149
+        column = column.cast(pa.string()).cast(pa.float64())
+    elif pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+        return [_as_text(value) for value in column.to_pylist()]
+    values: list[Any] = column.to_pylist(maps_as_pydicts="strict" if "map<" in str(kind) else None)
+    return values
+
+
+def _as_text(value: bytes | None) -> str | bytes | None:
+    """Some writers do not mark their strings as such."""
+    try:
+        return value if value is None else value.decode()
+    except UnicodeDecodeError:
+        return value
+
+
+class _Footer(NamedTuple):
+    metadata: Any
+    offsets: list[int]  # of each row group's first byte
+    rows_before: list[int]
+
+    def groups(self, piece: Piece) -> range:
+        return range(bisect_left(self.offsets, piece.start), bisect_left(self.offsets, piece.stop))
+
+
+@contextmanager
+def _explained(file: FileInfo, what: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        detail = str(error).strip().partition("\n")[0].rstrip(".")
+        raise refusal(file.url, f"the {what} file is cut short or damaged ({detail})", COPY_AGAIN) from None
+
+
+@functools.lru_cache(maxsize=16)
+def _footer(file: FileInfo) -> _Footer:
+    from pyarrow.parquet import ParquetFile
+
+    with files.reader(file) as stream, _explained(file, "Parquet"):
+        metadata = ParquetFile(stream).metadata
+        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        columns = (group.column(0) for group in groups if group.num_columns)
+        starts = (column.dictionary_page_offset or column.data_page_offset for column in columns)
+        # Whatever a writer recorded, each group falls in exactly one range, and in order.
+        offsets = list(accumulate((min(max(start, 0), file.size - 1) for start in starts), max))
+        return _Footer(metadata, offsets, list(accumulate((group.num_rows for group in groups), initial=0)))
+
+
+def parquet_extent(piece: Piece) -> int:
+    footer = _footer(piece.file)
+    return sum(footer.metadata.row_group(index).total_byte_size for index in footer.groups(piece))
+
+
+def parquet_parts(
+    piece: Piece, columns: frozenset[str] | None, unit_size: int, max_size: int
+) -> Iterator[tuple[Part, int]]:
+    """The row groups whose first byte lies in this range. Each part comes with the stored offset reached."""
+    from pyarrow.parquet import ParquetFile
+
+    file, footer = piece.file, _footer(piece.file)
+    groups = footer.groups(piece)
+    if not groups:
+        return
+    first, rows = footer.rows_before[groups.start], footer.rows_before[groups.stop] - footer.rows_before[groups.start]
+    start, stop = footer.offsets[groups.start], [*footer.offsets, file.size][groups.stop]
+    at_once = files.is_remote(file.url) and stop - start <= _FETCH_AT_ONCE
+    batch_size = min(max(rows * unit_size // (4 * parquet_extent(piece) + 1), 1), _MOST_ROWS)
+    done = 0
+    with files.reader(file) as stream, _explained(file, "Parquet"):
+        parquet = ParquetFile(
+            stream,
+            metadata=footer.metadata,
+            pre_buffer=at_once,
+            buffer_size=0 if at_once else (8 if files.is_remote(file.url) else 1) * BLOCK,
+            page_checksum_verification=True,
+        )
+        names = _chosen(parquet.schema_arrow.names, columns)
+        batches = parquet.iter_batches(batch_size, list(groups), names, use_threads=False)
+        for part, count in _parts(batches, file.url, first, columns, unit_size, max_size):
+            done += count
+            yield part, piece.start + (stop - start) * done // max(rows, 1)
+        if done != rows:
+            raise ValueError(f"its footer counts {rows} rows where there are {done}")
+
+
+def arrow_parts(
+    file: FileInfo, columns: frozenset[str] | None, unit_size: int, max_size: int
+) -> Iterator[tuple[Part, int]]:
+    """Either IPC form. Each part comes with the stored offset reached."""
+    with files.reader(file) as stream, _explained(file, "Arrow"):
+        if read_range(file, 0, 6) == b"ARROW1":
+            reader = pa.ipc.open_file(stream)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = reader = pa.ipc.open_stream(stream)
+        for part, _ in _parts(_validated(batches), file.url, 0, columns, unit_size, max_size):
+            yield part, stream.tell()
+        # A stream cut between two batches, or followed by another, reads without complaint.
+        if batches is reader and (stream.read(1) or read_range(file, file.size - 8, file.size) != _END_OF_STREAM):
+            raise ValueError("it does not end with its end marker")
+
+
+def _validated(batches: Iterable[Any]) -> Iterator[Any]:
+    for batch in batches:
+        batch.validate(full=True)  # damaged offsets would crash the process
+        yield batch
+
+
+def _chosen(names: list[str], columns: frozenset[str] | None) -> list[str] | None:
+    """None for all: also where none is there, so that the error can list those that are."""
+    wanted = {name.lower() for name in columns or ()}
+    return [name for name in names if name.lower() in wanted] or None
+
+
+def _parts(
+    batches: Iterable[Any], url: str, row: int, columns: frozenset[str] | None, unit_size: int, max_size: int
+) -> Iterator[tuple[Part, int]]:
+    """Each part with its number of rows."""
+    parser = ArrowRows(max_size)
+    for batch in batches:
+        if names := _chosen(batch.schema.names, columns):
+            batch = batch.select(names)
+        for rows in _halved(batch.replace_schema_metadata(), unit_size):
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, rows.schema) as writer:
+                writer.write_batch(rows)
+            yield Part.of(Origin(url, "row", row + 1), parser, sink.getvalue().to_pybytes()), rows.num_rows
+            row += rows.num_rows
+
+
+def _halved(batch: Any, unit_size: int) -> Iterator[Any]:
+    if batch.num_rows > 1 and batch.nbytes > unit_size // 2:
+        middle = batch.num_rows // 2
+        yield from _halved(batch.slice(0, middle), unit_size)
+        yield from _halved(batch.slice(middle), unit_size)
+    elif batch.num_rows:
+        yield batch

@@ -1,0 +1,127 @@
+"""CSV and TSV. Every cell stays text.
+
+The csv module cannot find a row's end without building its cells, and limits their size for the whole process.
+"""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from prebake.errors import BadRecord
+from prebake.sources.stored import Blocks, refusal
+from prebake.sources.unit import Numbered, Origin, Parser, Part, Record, not_utf8, too_large
+
+_QUOTED = r'"(?:[^"]++|"")*+"'
+
+
+class _Grammar(NamedTuple):
+    rows: re.Pattern[bytes]  # as many rows as are certainly complete
+    next_row: re.Pattern[bytes]  # one such row
+    row: re.Pattern[bytes]  # one row, in text that is known to end with a row
+    cell: re.Pattern[str]
+
+
+@functools.cache
+def _grammar(delimiter: str) -> _Grammar:
+    """A cell is quoted only if its closing quote ends it. Any other quote is a character like the rest."""
+    mark = re.escape(delimiter)
+    quoted, bare = rf"{_QUOTED}(?![^{mark}\n])", rf"[^{mark}\n]*+"
+    certain = rf'(?>{quoted}|(?!"){bare}|(?={_QUOTED}){bare})'
+    next_row = rf"{certain}(?:{mark}{certain})*+\n"
+    cell = rf"(?>{quoted}|{bare})"
+    return _Grammar(
+        re.compile(rf"(?:{next_row})*+".encode()),
+        re.compile(next_row.encode()),
+        re.compile(rf"(?!\Z){cell}(?:{mark}{cell})*+\n?".encode()),
+        re.compile(rf"(?:({quoted})|({bare})){mark}"),
+    )
+
+
+def split_rows(data: bytes, delimiter: str) -> Iterator[bytes]:
+    """Each row with its line end."""
+    return (match[0] for match in _grammar(delimiter).row.finditer(data))
+
+
+def split_cells(row: str, delimiter: str) -> tuple[list[str], bool]:
+    """The cells, and whether one opens with a quote that does not enclose it."""
+    row = row.removesuffix("\n")
+    if '"' not in row:
+        return row.split(delimiter), False
+    found = _grammar(delimiter).cell.findall(row + delimiter)
+    cells = [quoted[1:-1].replace('""', '"') if quoted else bare for quoted, bare in found]
+    return cells, any(bare.startswith('"') for _, bare in found)
+
+
+class Delimited(Parser, frozen=True):
+    delimiter: str
+    header: tuple[str, ...]
+    titles: int = 0  # rows above the header, for the first part to report
+
+    def records(self, part: Part, notes: Counter[str]) -> Numbered:
+        if self.titles:
+            notes["title row above a header ignored"] += self.titles
+        number = 0
+        for row in split_rows(bytes(part.view), self.delimiter):
+            if (record := self._record(row, notes)) is not None:
+                yield number, record
+            number += row.count(b"\n")
+
+    def _record(self, row: bytes, notes: Counter[str]) -> Record | BadRecord | None:
+        if len(row) > self.max_size + 1:
+            return too_large(self.max_size)
+        try:
+            cells, stray_quote = split_cells(row.decode(), self.delimiter)
+        except UnicodeDecodeError as error:
+            return not_utf8(error)
+        if not any(cell.strip(" \t\x1a") for cell in cells):
+            return None
+        if stray_quote and self.delimiter != "\t":  # TSV is often written with no quoting at all
+            return BadRecord("a quoted cell goes on after its closing quote", 'Write a quote inside a cell as ""')
+        width = len(self.header)
+        if len(cells) < width or any(cells[width:]):
+            return BadRecord(
+                f"the row has {len(cells)} {'cell' if len(cells) == 1 else 'cells'} and the header has {width}",
+                f"Put quotes around cells that hold {self.delimiter!r} or a line break, or set --delimiter",
+            )
+        if width > 1 and (cells[0].lstrip("\ufeff"), *cells[1:]) == self.header:  # files joined with cat
+            notes["repeated header ignored"] += 1
+            return None
+        return dict(zip(self.header, cells, strict=False))
+
+
+def cut_rows(blocks: Blocks, parser: Delimited, url: str, line: int, unit_size: int) -> Iterator[Part]:
+    """Runs of rows that end with the row that crosses `unit_size`. `line` is the number of the first line."""
+    grammar = _grammar(parser.delimiter)
+    buffer = bytearray()
+    wanted = unit_size
+    ended = False
+    while not ended or buffer:
+        while not ended and len(buffer) <= wanted:
+            block = next(blocks, None)
+            ended = block is None
+            buffer += block or (b"\n" if ended and buffer and not buffer.endswith(b"\n") else b"")
+        end = _end_of(grammar.rows, buffer, 0, buffer.rfind(b"\n", 0, unit_size) + 1)
+        stop = _end_of(grammar.next_row, buffer, end, buffer.rfind(b"\n") + 1)
+        if stop == end < len(buffer):
+            at = line + buffer.count(b"\n", 0, end)
+            if len(buffer) - end > parser.max_size + 1:
+                cause = f"line {at}: {too_large(parser.max_size).cause}, or a quote is never closed"
+                raise refusal(url, cause, "Correct the row, or raise --max-record-size")
+            if ended:
+                cause = f"the quote that opens in the row at line {at} is never closed"
+                raise refusal(url, cause, "Close it, or copy the file again if it is cut")
+            wanted = len(buffer) + min(len(buffer) - end, parser.max_size // 8)
+            continue
+        if stop:
+            run = bytes(memoryview(buffer)[:stop])
+            del buffer[:stop]
+            yield Part.of(Origin(url, "line", line), parser, run)
+            line += run.count(b"\n")
+            parser, wanted = Delimited(parser.max_size, parser.delimiter, parser.header), unit_size
+
+
+def _end_of(pattern: re.Pattern[bytes], buffer: bytearray, start: int, stop: int) -> int:
+    match = pattern.match(buffer, start, stop)
+    return match.end() if match else start

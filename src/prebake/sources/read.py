@@ -1,0 +1,158 @@
+"""Read a task: choose each file's reader, and gather what they give into units."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+import msgspec
+
+from prebake import files
+from prebake.errors import DataError
+from prebake.files import FileInfo
+from prebake.recipe.schema import Format, Source
+from prebake.sources import cut
+from prebake.sources.header import delimited_parts
+from prebake.sources.identify import HEAD, Content, Layout, identify
+from prebake.sources.jsonl import JsonLines
+from prebake.sources.names import label_of
+from prebake.sources.plan import Piece, Task
+from prebake.sources.stored import BLOCK, StoredBlocks, check_unchanged, reading
+from prebake.sources.text import PARAGRAPH_END, Text
+from prebake.sources.unit import OVERSIZE, Origin, Part, Unit
+
+_EXPANSION = 4  # of compressed text, roughly
+_RECORD_SIZE = 4096  # a guess, for a task that ends after some records
+
+Located = Iterator[tuple[Part, int]]  # each part with the stored offset that its reader has reached
+
+
+def read_units(task: Task, source: Source, columns: frozenset[str] | None, unit_size: int) -> Iterator[Unit]:
+    """The task's units in order. `columns` are those needed, in any letter case; None for all."""
+    parts: list[Part] = []
+    unchecked: dict[FileInfo, None] = {}
+    size = reported = passed = position = 0
+    left = task.limit
+    for piece in task.pieces:
+        unchecked[piece.file] = None
+        with reading(piece.file):
+            for part, offset in _parts(piece, source, columns, unit_size):
+                if left is not None:
+                    left -= (count := sum(1 for _ in islice(part.records(Counter()), left)))
+                    part = part if left else msgspec.structs.replace(part, limit=count)
+                parts.append(part)
+                size += part.stop - part.start
+                position = max(position, passed + offset - piece.start)
+                if left == 0:
+                    break
+                if size >= unit_size or part.data.endswith(OVERSIZE):  # refuse at once, not after skipping it
+                    _check(unchecked)
+                    yield Unit(parts, position - reported)
+                    parts, size, reported, unchecked = [], 0, position, {piece.file: None}
+        if left == 0:
+            break
+        passed += piece.stop - piece.start
+    _check(unchecked)
+    if parts:
+        yield Unit(parts, max(position, task.size) - reported)
+
+
+def extent(task: Task, source: Source) -> int:
+    """About how many bytes of records the task holds. Reads at most a file's head or its footer."""
+    if len(task.pieces) == 1 and task.limit is None:
+        with reading(task.pieces[0].file):
+            return _extent(task.pieces[0], source)
+    size = sum(_expanded(piece.file) for piece in task.pieces)
+    return size if task.limit is None else min(size, task.limit * _RECORD_SIZE)
+
+
+def lines_before(file_url: str, start: int) -> int:
+    step = 16 * BLOCK
+    return sum(files.read(file_url, at, min(at + step, start)).count(b"\n") for at in range(0, start, step))
+
+
+def _check(read: dict[FileInfo, None]) -> None:
+    for file in read:
+        check_unchanged(file)
+
+
+def _expanded(file: FileInfo) -> int:
+    return max(file.size, 1) * (_EXPANSION if label_of(file.url).compression else 1)
+
+
+def _extent(piece: Piece, source: Source) -> int:
+    if _is_parquet(piece, source):
+        return _parquet_extent(piece, source)
+    if not piece.whole and _enterable(piece.file, source.format, source.encoding):
+        return piece.stop - piece.start
+    return 0 if piece.start else _expanded(piece.file)
+
+
+def _is_parquet(piece: Piece, source: Source) -> bool:
+    return (source.format or label_of(piece.file.url).format) == "parquet"
+
+
+def _parquet_extent(piece: Piece, source: Source) -> int:
+    from prebake.sources import columnar
+
+    try:
+        return columnar.parquet_extent(piece)
+    except DataError:
+        _enterable(piece.file, source.format, source.encoding)  # says what it is, if not Parquet at all
+        raise
+
+
+@functools.lru_cache(maxsize=1024)
+def _enterable(file: FileInfo, form: Format | None, encoding: str | None) -> Layout | None:
+    """The layout of a file whose lines can be read from any offset; None for any other."""
+    content = identify(file.url, iter(StoredBlocks(file, first=HEAD)), form, encoding)
+    return content.layout if content.as_stored and content.layout in ("lines", "text") else None
+
+
+def _parts(piece: Piece, source: Source, columns: frozenset[str] | None, unit_size: int) -> Located:
+    file, max_size = piece.file, source.max_record_size
+    if _is_parquet(piece, source):
+        _parquet_extent(piece, source)
+        yield from _columnar_parts("parquet", piece, columns, unit_size, max_size)
+    elif not piece.whole and (layout := _enterable(file, source.format, source.encoding)):
+        parser = Text(max_size, "line") if layout == "text" else JsonLines(max_size)
+        yield from ((part, piece.stop) for part in cut.line_range(piece, parser))
+    elif piece.start == 0:
+        stored = StoredBlocks(file)
+        content = identify(file.url, iter(stored), source.format, source.encoding)
+        if content.layout in ("parquet", "arrow"):
+            yield from _columnar_parts(content.layout, piece, columns, unit_size, max_size)
+        else:
+            yield from ((part, stored.position) for part in _text_parts(content, file.url, source, columns, unit_size))
+
+
+def _columnar_parts(
+    layout: Layout, piece: Piece, columns: frozenset[str] | None, unit_size: int, max_size: int
+) -> Located:
+    from prebake.sources import columnar
+
+    if layout == "parquet":
+        return columnar.parquet_parts(piece, columns, unit_size, max_size)
+    return columnar.arrow_parts(piece.file, columns, unit_size, max_size)
+
+
+def _text_parts(
+    content: Content, url: str, source: Source, columns: frozenset[str] | None, unit_size: int
+) -> Iterator[Part]:
+    layout, blocks, _ = content
+    max_size, per = source.max_record_size, source.document_per
+    if layout in ("csv", "tsv"):
+        yield from delimited_parts(blocks, url, layout == "tsv", source, columns, unit_size)
+        return
+    parser = Text(max_size, per) if layout == "text" else JsonLines(max_size)
+    if layout == "text" and per == "file":
+        yield Part.of(Origin(url, "line", 1), parser, cut.whole(blocks, max_size))
+        return
+    noun = "line"
+    if layout in ("array", "objects"):
+        from prebake.sources.json_values import array_as_lines, objects_as_lines
+
+        noun, blocks = "record", (array_as_lines if layout == "array" else objects_as_lines)(blocks, url)
+    separator = PARAGRAPH_END if layout == "text" and per == "paragraph" else cut.LINE_END
+    for before, run in cut.runs(blocks, separator, unit_size, max_size):
+        yield Part.of(Origin(url, noun, before + 1), parser, run)
