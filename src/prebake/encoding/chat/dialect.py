@@ -69,15 +69,19 @@ class Dialect:
             return text if VALUE in text and "{'key'" not in text and '\\"key' not in text else ""
 
         as_object, as_string = {"key": VALUE}, json.dumps({"key": VALUE})
+        options = []
         for self._no_content in ("", None):
             from_object, from_string = rendered(as_object), rendered(as_string)
             if text := from_object or from_string:
-                self._takes_object, self._takes_string = bool(from_object), from_string == text
-                optional = CALL_ID in text and rendered(as_object if from_object else as_string, with_id=False)
-                self._needs_ids = not optional
-                return True
-        self._no_content = ""
-        return False
+                options.append((text, self._no_content, bool(from_object), from_string == text))
+        if not options:
+            self._no_content = ""
+            return False
+        # The shorter text has neither an empty block nor the word None.
+        text, self._no_content, self._takes_object, self._takes_string = min(options, key=lambda option: len(option[0]))
+        optional = CALL_ID in text and rendered(as_object if self._takes_object else as_string, with_id=False)
+        self._needs_ids = not optional
+        return True
 
     def probe(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         """The text of a made-up chat; empty if the template rejects it."""

@@ -20,8 +20,11 @@ class ReplyFinder:
 
     def __init__(self, turns: Turns, stop: Sequence[str]) -> None:
         self._headers = turns.headers
-        self._ending = re.compile(any_of((*turns.endings, *stop)))
-        self._call_ending = re.compile(any_of((*turns.endings, *turns.call_endings, *stop)))
+        endings = (*turns.endings, *stop)
+        self._ending = re.compile(any_of(endings))
+        # A call may end with tokens of its own, which the usual ending then follows in some turns only.
+        closed = any_of((*endings, *(ending for ending in turns.call_endings if ending.endswith(endings))))
+        self._call_ending = re.compile(rf"{closed}|(?:{any_of(turns.call_endings)})(?:\s*(?:{any_of(endings)}))?")
 
     def find(self, text: str, messages: list[Message], runs: list[Run]) -> list[Run]:
         replies = []
@@ -53,7 +56,7 @@ class ReplyFinder:
         return replies
 
     def _opening(self, text: str, cursor: int, start: int, limit: int, before: str) -> int | None:
-        for role in (before, "user", "tool"):
+        for role in ("user", before, "tool"):
             if role not in self._headers:
                 continue
             header, prompt = self._headers[role]

@@ -146,11 +146,13 @@ def _runs(roles: list[str], pieces: list[Piece], found: list[Found]) -> list[Run
     seen = set()
     for start, end, number in found:
         index = pieces[number][0]
+        if number in seen and roles[index] == "assistant":
+            continue  # a call's name recurs in the header of its result
+        seen.add(number)
         if runs and runs[-1][2] == index:
             runs[-1] = (runs[-1][0], end, index)
-        elif number not in seen or roles[index] != "assistant":  # a call's name recurs in the header of its result
+        else:
             runs.append((start, end, index))
-        seen.add(number)
     placed = {index for _, _, index in runs}
     if len(placed) == len(roles):
         return runs

@@ -56,7 +56,8 @@ class _Prober:
 
     def _after(self, word: str, messages: list[Message], until: str = "", prompt: bool = False) -> str:
         """The template's own text from the last `word` up to `until` or the end; empty if either is missing."""
-        tools = TOOLS if any("tool_calls" in message for message in messages) else None
+        # Tool definitions may follow a system prompt or a question, where they would hide the header.
+        tools = TOOLS if word in (VALUE, RESULT) else None
         _, found, text = self._dialect.probe(messages, tools, prompt).rpartition(word)
         if until:
             text, found, _ = text.partition(until) if found else ("", "", "")
@@ -86,14 +87,15 @@ class _Prober:
         prompted, closed = self._after(word, history, prompt=True), self._after(word, history)
         if prompted != closed or not lead.removeprefix(closed).strip():
             lead = self._shared(lead, prompted)
+        # Whether a reply thinks is up to the reply, even if all of the made-up ones open with the tag.
+        lead = lead.removesuffix("<think>")
         # What closes the message before is no part of the header, unless there is nothing else, as with [/INST].
         start = len(self._shared(lead, closed))
         if not lead[start:].strip():
-            tokens = self._tokens(lead)
-            start = tokens[-1].start() if tokens else 0
-        return (
-            Header(lead[start:], prompted[len(lead) :] if prompted.startswith(lead) else "") if lead[start:] else None
-        )
+            starts = [token.start() for token in self._tokens(lead)] or [0]
+            start = starts[-1] if history[-1] is _RESULT else starts[:2][-1]
+        prompt = prompted[len(lead) :] if prompted.startswith(lead) else ""
+        return Header(lead[start:], prompt) if lead[start:].strip() else None
 
     def endings(self, header: str) -> list[str]:
         last = self._tail(ANSWER, [_QUESTION, _ANSWER], header)
