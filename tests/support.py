@@ -1,12 +1,17 @@
 """What many tests need: tokenizers by name, small input files, and the command."""
 
+import contextlib
 import functools
 import json
+import os
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
+import pytest
 from tokenizers import Tokenizer
 
 GPT2 = "openai-community/gpt2"
@@ -38,3 +43,43 @@ def write_jsonl(path, records):
 
 def run(*args, **options):
     return subprocess.run([*PREBAKE, *map(str, args)], capture_output=True, text=True, **options)
+
+
+def missing(reason):
+    """Skips a test whose program or library is not installed; fails it where everything must run."""
+    if os.environ.get("PREBAKE_TEST_REQUIRE_ALL") == "1":
+        pytest.fail(f"{reason}, and PREBAKE_TEST_REQUIRE_ALL=1", pytrace=False)
+    pytest.skip(reason)
+
+
+def ids_of(documents):
+    return [document.input_ids.tolist() for document in documents]
+
+
+def gpt2_ids(texts):
+    """What the reference gives for each text, with one end token."""
+    return [[*encoded.ids, GPT2_END] for encoded in reference(GPT2).encode_batch(texts)]
+
+
+def dataset_files(folder):
+    """The bytes of everything in a dataset but its working files."""
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and ".prebake" not in path.parts)
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def processes_marked(mark):
+    """The live processes that inherited PREBAKE_TEST_MARK=mark, whoever their parent is by now."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("PREBAKE_TEST_MARK") == str(mark) and process.pid != os.getpid():
+                found.append(process)
+    return found

@@ -22,6 +22,10 @@ class StorageError(PrebakeError):
     """A dataset, disk or bucket cannot be read or written."""
 
 
+class MissingFile(StorageError):
+    """A file that a dataset lists is gone."""
+
+
 class BadRecord(Exception):
     """One record cannot be used. The pipeline adds its place and the offer of `--on-error skip`.
 
@@ -49,7 +53,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     choices = sorted(known)
-    nearest = get_close_matches(word.lower().replace("-", "_"), choices, n=1)
+    nearest = get_close_matches(word.lower(), choices, n=1)
     return f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from: {', '.join(choices)}."
 
 

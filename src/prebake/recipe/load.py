@@ -63,8 +63,21 @@ def build_recipe(written: Mapping[str, Any], folder: str, place: str, overrides:
 def _read_yaml(path: str) -> dict[str, Any]:
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        def flatten_mapping(self, node: yaml.MappingNode) -> None:
+            """YAML would silently keep the last of two equal keys."""
+            keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+            if node not in checked and (twice := [key for key in keys if keys.count(key) > 1]):
+                place = f"{files.display(path)}, line {node.start_mark.line + 1}"
+                raise UsageError(f'{place}: the key "{twice[0]}" is given twice. Keep one.')
+            checked.add(node)  # merging other mappings into it may well repeat keys
+            super().flatten_mapping(node)
+
+    checked: set[yaml.MappingNode] = set()
     try:
-        written = yaml.safe_load(files.read(path))
+        written = yaml.load(files.read(path), Loader)
+    except UsageError:
+        raise
     except FileNotFoundError:
         raise UsageError(f"{files.display(path)}: no such recipe file. Check the path.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:

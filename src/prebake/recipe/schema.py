@@ -109,5 +109,5 @@ class Recipe(Settings, frozen=True, kw_only=True):
     end_token: Annotated[str | None, about("the token that ends a document, if not the tokenizer's own")] = None
     engine: Annotated[Literal["fast", "reference"], about("`reference` uses the tokenizers library alone")] = "fast"
     on_error: Annotated[Literal["stop", "skip"], about("what a bad record does")] = "stop"
-    unit_size: Annotated[int, Meta(ge=1, le=2**30), about("bytes of input in one shard (8MiB)")] = 8 * 2**20
+    unit_size: Annotated[int, Meta(ge=1, le=2**30), about("bytes of input in one shard (4MiB)")] = 4 * 2**20
     folder: str = ""  # where the recipe's transforms are found

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from prebake import files
 from prebake.errors import StorageError
-from prebake.store.tensors import Stored, TensorFile
+from prebake.store.tensors import Stored, TensorFile, missing
 
 if TYPE_CHECKING:
     from prebake.store.cache import ChunkCache
@@ -16,10 +16,6 @@ SHARDS = "shards"
 LAYOUTS = "layouts"
 TOKENIZERS = "tokenizers"
 WORK = ".prebake"  # stamps, receipts and leases: no part of the dataset
-
-
-class MissingFile(StorageError):
-    """A file that the manifest lists is gone."""
 
 
 class Folder:
@@ -43,10 +39,7 @@ class Folder:
             try:
                 file = self.open_path(stored.path, stored)
             except FileNotFoundError:
-                raise MissingFile(
-                    f"{files.display(self.join(stored.path))} is missing.\n"
-                    "Copy the dataset again, or run prebake prepare to rebuild what is gone."
-                ) from None
+                raise missing(self.join(stored.path)) from None
             if len(self._open) >= 20_000:  # bounds the memory of headers
                 self._open = {}
             self._open[stored.path] = file

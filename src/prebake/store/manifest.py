@@ -1,5 +1,6 @@
 """The manifest: the one file that makes a folder a dataset. It is written last."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -50,6 +51,13 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     rows: RowSettings
     recipe: dict[str, Any]  # as resolved, without credentials; only `verify --retokenize` acts on it
     sources: list[SourceEntry]
+
+    def stored(self) -> Iterator[Stored]:
+        """Every shard and layout file."""
+        for source in self.sources:
+            yield from source.shards
+            for pages in source.layouts.values():
+                yield from pages
 
 
 class _Version(msgspec.Struct):

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prebake import files
-from prebake.errors import StorageError
+from prebake.errors import MissingFile, StorageError
 from prebake.files.local import explained
 from prebake.store.hashing import canonical, checksum_of
 
@@ -91,7 +91,10 @@ class TensorFile:
         return np.frombuffer(self.read_bytes(offset + start * stride, size), dtype).reshape(-1, *shape[1:])
 
     def read_bytes(self, offset: int, size: int) -> bytes:
-        data = self._fetch(offset, size)
+        try:
+            data = self._fetch(offset, size)
+        except FileNotFoundError:
+            raise missing(self.url) from None
         if len(data) != size:
             raise self.damaged("it is cut short")
         return data
@@ -124,6 +127,12 @@ class TensorFile:
         except OSError:
             with explained("read", self.url):
                 raise
+
+
+def missing(url: str) -> MissingFile:
+    return MissingFile(
+        f"{files.display(url)} is missing.\nCopy the dataset again, or run prebake prepare to rebuild what is gone."
+    )
 
 
 class _Descriptor:

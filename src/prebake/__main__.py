@@ -1,0 +1,5 @@
+import sys
+
+from prebake.cli import main
+
+sys.exit(main())

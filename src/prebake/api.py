@@ -1,0 +1,71 @@
+"""The three functions that programs start from."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from prebake import files
+from prebake.recipe.load import RecipeLike, build_recipe, read_recipe
+from prebake.recipe.schema import Recipe, Split
+from prebake.recipe.values import parse_size
+
+if TYPE_CHECKING:
+    from prebake.loading.dataset import Dataset
+    from prebake.loading.rows import Rows
+
+Path = str | os.PathLike[str]
+
+
+def prepare(
+    recipe: RecipeLike, out: Path, *, workers: int | None = None, executor: str = "local", **settings: Any
+) -> "Dataset":
+    """Tokenize what is not yet in `out`, and open it. Safe to call from every rank at once.
+
+    `recipe` is a YAML file, a dict, or input paths. `settings` are top-level recipe keys, and override the recipe.
+    """
+    from prebake.pipeline import prepare as pipeline
+    from prebake.pipeline.progress import say
+    from prebake.pipeline.summary import summarize
+
+    output = files.absolute(out)
+    outcome = pipeline.prepare(load_recipe(recipe, settings), output, workers=workers, executor=executor)
+    if not outcome.unchanged:
+        say(summarize(outcome, output))
+    return open(output)
+
+
+def open(path: Path, *, cache: Path | None = None, cache_limit: int | str | None = None) -> "Dataset":
+    """Open a prepared dataset in a folder, or at an s3://, gs:// or http(s):// address. Never writes there.
+
+    What is downloaded is kept in `cache`, which the ranks of a machine share, up to `cache_limit` bytes.
+    """
+    from prebake.loading.dataset import Dataset
+
+    return Dataset(files.absolute(path), None if cache is None else files.absolute(cache), cache_limit)
+
+
+def stream(
+    recipe: RecipeLike,
+    cache: Path,
+    *,
+    split: Split = "train",
+    cache_limit: int | str | None = None,
+    workers: int | None = None,
+    **settings: Any,
+) -> "Rows":
+    """Rows that a background builder tokenizes into the folder `cache`, just ahead of their readers.
+
+    `cache_limit` bounds that folder, and `workers` the builder's cores. `settings` are as for `prepare`.
+    """
+    from prebake.loading.rows import Rows
+    from prebake.streaming.start import start_stream
+
+    limit = None if cache_limit is None else parse_size(cache_limit, "cache_limit")
+    # As with a prepared dataset, the recipe's own num_rows is about training.
+    settings = {"num_rows": None, **settings} if split == "validation" else settings
+    return Rows(start_stream(load_recipe(recipe, settings), files.absolute(cache), split, limit, workers))
+
+
+def load_recipe(recipe: RecipeLike, settings: Mapping[str, Any]) -> Recipe:
+    written, folder, place = read_recipe(recipe)
+    return build_recipe(written, folder, place, settings)

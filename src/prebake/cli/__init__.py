@@ -1,0 +1,80 @@
+"""The `prebake` command. Each subcommand is a module with `add_arguments` and `run`, which imports what it needs."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from prebake import __version__
+from prebake.errors import PrebakeError, UsageError, printable, suggestion
+
+COMMANDS = {
+    "prepare": "tokenize files or a recipe into a dataset",
+    "info": "exact counts of documents, tokens, rows and steps",
+    "show": "print documents, with their trained tokens marked",
+    "verify": "check a dataset's files, and on request its ids",
+    "clean": "remove files that a dataset no longer uses",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{self.prog}: {message}\nSee {self.prog} --help.")
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(f"warning: {record.getMessage()}"), file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    logging.getLogger("prebake").handlers = [_Warnings()]
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads slow NumPy's import, and nothing uses them
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except PrebakeError as error:
+        print(printable(str(error)), file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted. What is finished is kept: run the same command to go on.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `prebake show OUT | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def command_parser(name: str) -> argparse.ArgumentParser:
+    command = import_module(f"prebake.cli.{name}")
+    parser = _Parser(prog=f"prebake {name}", description=command.__doc__, allow_abbrev=False)
+    command.add_arguments(parser)
+    parser.set_defaults(run=command.run)
+    return parser
+
+
+def _dispatch(words: list[str]) -> None:
+    if words and not words[0].startswith("-"):
+        if words[0] not in COMMANDS:
+            raise UsageError(f'prebake has no command "{words[0]}". {suggestion(words[0], COMMANDS)}')
+        parser = command_parser(words[0])
+        arguments, unknown = parser.parse_known_intermixed_args(words[1:])
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            hint = suggestion(flag, parser._option_string_actions) if flag.startswith("-") else ""
+            parser.error(f"what is {flag}? {hint}")
+        arguments.run(arguments)
+        return
+    listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    parser = _Parser(
+        prog="prebake",
+        usage="prebake COMMAND ...",
+        description=f"Tokenize once on CPUs, then feed any trainer on any number of ranks.\n\ncommands:\n{listing}",
+        epilog="Start with: prebake prepare data/*.jsonl --tokenizer openai-community/gpt2 -o out",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"prebake {__version__}")
+    parser.parse_args(words)
+    raise UsageError(parser.format_help().rstrip())

@@ -1,0 +1,59 @@
+"""Recipe keys as flags, made from the schema so that the two cannot drift apart."""
+
+import argparse
+import json
+from typing import Any, get_args, get_origin
+
+import msgspec
+
+from prebake.recipe.load import ROW_KEYS, RUN_KEYS, SOURCE_DEFAULT_KEYS
+from prebake.recipe.schema import Recipe, RowSettings, Settings, Source
+from prebake.recipe.values import choices
+
+PREFIX = "setting."
+
+
+def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
+    _add(parser, "tokenizing", Recipe, RUN_KEYS)
+    _add(parser, "sources (a flag overrides the recipe, for every source)", Source, SOURCE_DEFAULT_KEYS)
+    add_row_flags(parser, "rows (defaults for reading; changing one tokenizes nothing)")
+
+
+def add_row_flags(parser: argparse.ArgumentParser, title: str) -> None:
+    _add(parser, title, RowSettings, ROW_KEYS)
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {key.removeprefix(PREFIX): value for key, value in vars(arguments).items() if key.startswith(PREFIX)}
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"give a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _add(parser: argparse.ArgumentParser, title: str, schema: type[Settings], keys: tuple[str, ...]) -> None:
+    group = parser.add_argument_group(title)
+    for field in msgspec.structs.fields(schema):
+        if field.name not in keys:
+            continue
+        kind, *metas = get_args(field.type)
+        options: dict[str, Any] = {"help": next(meta.description for meta in metas if meta.description)}
+        if kind is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        elif get_origin(kind) is dict:
+            options.update(type=_json_object, metavar="JSON")
+        else:  # the schema checks the value, in the same words as for a recipe
+            options["metavar"] = "|".join(choices(kind)) or field.name.rpartition("_")[2].upper()
+        if type(field.default) in (str, int) and "(" not in options["help"]:
+            options["help"] += f" ({field.default})"
+        flag = "--" + field.name.replace("_", "-")
+        group.add_argument(flag, dest=PREFIX + field.name, default=argparse.SUPPRESS, **options)
+
+
+def _json_object(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError("""give JSON, such as '{"enable_thinking": false}'""") from None

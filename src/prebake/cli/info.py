@@ -1,0 +1,77 @@
+"""Exact counts of a dataset's documents, tokens, rows and steps, at any row settings. Reads no token."""
+
+import argparse
+import json
+import logging
+from typing import Any
+
+from prebake.cli.flags import add_row_flags, given_settings, positive
+from prebake.errors import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "prebake info OUT [--seq-len N] [--global-batch-size N] [--json] [options]"
+    parser.add_argument("dataset", metavar="OUT")
+    parser.add_argument("--global-batch-size", type=positive, metavar="N", help="rows in a step, over all ranks")
+    parser.add_argument("--json", action="store_true", help="print the counts as JSON")
+    add_row_flags(parser, "rows (the recipe's, unless given)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from prebake import api
+
+    info = api.open(arguments.dataset).info(arguments.global_batch_size, **given_settings(arguments))
+    if arguments.json:
+        print(json.dumps(info, indent=2))
+        return
+    print(printable("\n".join([*_overview(info), "", *_table(info), *_remarks(info)])))
+    for warning in info["warnings"]:
+        logging.getLogger("prebake").warning("%s", warning)
+
+
+def _overview(info: dict[str, Any]) -> list[str]:
+    settings, held_out = info["settings"], info["validation"]
+    lines = {
+        "tokenizer": f"{info['tokenizer']} ({info['vocab_size']:,} ids)",
+        "documents": f"{info['documents']:,}",
+        "tokens": f"{info['tokens']:,} ({info['trained_tokens']:,} trained)",
+        "rows": f"{info['rows']:,} of {settings['seq_len']:,} tokens, {settings['packing']}, {info['padding']:.2%} padding",
+    }
+    if "steps" in info:
+        lines["steps"] = (
+            f"{info['steps']:,} of {info['global_batch_size']:,} rows ({info['steps_per_epoch']:,} an epoch; "
+            f"rows left over: {info['leftover_rows']:,})"
+        )
+        lines["each step"] = f"{info['tokens_per_step']:,.0f} tokens ({info['trained_tokens_per_step']:,.0f} trained)"
+    if held_out["documents"]:
+        lines["validation"] = (
+            f"{held_out['documents']:,} documents, {held_out['tokens']:,} tokens, {held_out['rows']:,} rows"
+        )
+    return [f"{name:<12}{value}" for name, value in lines.items()]
+
+
+def _table(info: dict[str, Any]) -> list[str]:
+    cells = [["source", "kind", "documents", "tokens", "trained", "rows", "share", "passes"]]
+    for name, source in info["sources"].items():
+        counts = (f"{source[key]:,}" for key in ("documents", "tokens", "trained_tokens", "rows"))
+        cells.append([name, source["kind"], *counts, f"{source['token_share']:.1%}", f"{source['passes']:,.2f}"])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(f"{cell:{'<' if i < 2 else '>'}{widths[i]}}" for i, cell in enumerate(line)) for line in cells]
+
+
+def _remarks(info: dict[str, Any]) -> list[str]:
+    from prebake.recipe.values import by_reason
+
+    lines = []
+    for name, source in info["sources"].items():
+        too_long = {
+            way: source[f"{way}_documents"] for way in ("split", "cut", "dropped") if source[f"{way}_documents"]
+        }
+        for title, counts in (
+            ("skipped", source["skips"]),
+            ("noted", source["notes"]),
+            ("too long for its row", too_long),
+        ):
+            if counts:
+                lines.append(f"{name}, {title}: {by_reason(counts)}")
+    return ["", *lines] if lines else []

@@ -1,0 +1,34 @@
+"""Tokenize files or a recipe into a dataset. A rerun builds only what has changed or is missing."""
+
+import argparse
+import json
+
+from prebake.cli.flags import add_recipe_flags, given_settings, positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "prebake prepare INPUT... -o OUT [--tokenizer NAME] [options]"
+    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="files, folders, globs or URLs; or one YAML recipe")
+    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="a folder, or an s3:// or gs:// address")
+    parser.add_argument("--workers", type=positive, metavar="N", help="worker processes (one for each usable core)")
+    parser.add_argument("--executor", default="local", metavar="local|ray", help="where the workers run (local)")
+    parser.add_argument("--part", metavar="I/N|auto", help="build one share of a job array, counted from 0")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add_recipe_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from prebake import api, files
+    from prebake.errors import printable
+    from prebake.pipeline.parts import parse_part
+    from prebake.pipeline.prepare import prepare
+    from prebake.pipeline.summary import run_facts, summarize
+
+    part = parse_part(arguments.part) if arguments.part else None
+    recipe = api.load_recipe(arguments.inputs, given_settings(arguments))
+    output = files.absolute(arguments.output)
+    outcome = prepare(recipe, output, workers=arguments.workers, executor=arguments.executor, part=part)
+    if arguments.json:
+        print(json.dumps({**(api.open(output).info() if outcome.manifest else {}), **run_facts(outcome)}, indent=2))
+    else:
+        print(printable(summarize(outcome, output)))

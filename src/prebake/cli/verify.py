@@ -1,0 +1,31 @@
+"""Check every byte of a dataset against its checksums."""
+
+import argparse
+
+from prebake.cli.flags import positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dataset", metavar="OUT")
+    parser.add_argument(
+        "--retokenize",
+        action="store_true",
+        help="also tokenize the inputs again with the reference, and compare every id; this runs the recipe's transforms",
+    )
+    parser.add_argument("--workers", type=positive, metavar="N", help="worker processes (one for each usable core)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from prebake import files
+    from prebake.pipeline.verify import verify_files, verify_ids
+    from prebake.store.manifest import read_manifest
+
+    url = files.absolute(arguments.dataset)
+    manifest = read_manifest(url)
+    verify_files(url, manifest)
+    shards = [shard for source in manifest.sources for shard in source.shards]
+    print(f"All checksums are right (shards: {len(shards):,}).")
+    if arguments.retokenize:
+        verify_ids(url, manifest, arguments.workers)
+        tokens = sum(shard.train.tokens + shard.validation.tokens for shard in shards)
+        print(f"All {tokens:,} ids equal the reference tokenizer's.")

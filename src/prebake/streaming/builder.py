@@ -1,0 +1,161 @@
+"""The background builder of a cache: builds the pools that readers wait for, then the ones they will want next."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+
+from prebake import files
+from prebake.errors import StorageError
+from prebake.pipeline.build import RECEIPTS, Builder
+from prebake.pipeline.executor import start_executor
+from prebake.pipeline.inputs import Inputs
+from prebake.pipeline.once import Failure, Lease
+from prebake.pipeline.output import remove_temporary_files
+from prebake.pipeline.plan import Plan
+from prebake.pipeline.prepare import Run, carry_out
+from prebake.pipeline.schedule import Scheduler
+from prebake.store.hashing import canonical
+from prebake.streaming.fill import Filler
+from prebake.streaming.pools import STATUS, Pool, PoolName, Stream, following, read_pool
+from prebake.streaming.readers import Reader, Roll, failure_path
+from prebake.streaming.space import Space
+
+_POLL_SECONDS = 0.05
+Wanted = tuple[Stream, PoolName]
+
+
+class StreamBuilder:
+    def __init__(self, cache: str, inputs: Inputs, plan: Plan, key: str, workers: int | None) -> None:
+        self._cache, self._inputs, self._plan, self._key, self._workers = cache, inputs, plan, key, workers
+        self._running = ExitStack()
+        self._filler: Filler | None = None
+        self._readers: dict[str, Reader] = {}
+        self._ready: dict[Wanted, Pool] = {}
+        self._put_off: set[Wanted] = set()  # until a reader moves on or asks for them
+        self._answered: set[tuple[str, int]] = set()
+        self._reports = 0
+
+    def serve(self, lease: Lease) -> None:
+        """Until the readers are gone. Pools are built in a thread, so that nothing can keep this process alive."""
+        roll, building = Roll(self._cache), None
+        self._report("its start")
+        while not lease.lost:
+            everyone = roll.present()
+            readers = {path: reader for path, reader in everyone.items() if reader.stream.inputs == self._key}
+            if not readers:
+                break
+            if readers != self._readers:
+                self._put_off.clear()
+            self._readers = readers
+            if not (building and building.is_alive()):
+                awaited = self._awaited()
+                if not awaited and any(reader.awaited for path, reader in everyone.items() if path not in readers):
+                    break  # a stream of other inputs needs a builder of its own
+                if wanted := awaited or self._ahead():
+                    building = threading.Thread(target=self._build, args=(*wanted, bool(awaited)), daemon=True)
+                    building.start()
+            time.sleep(_POLL_SECONDS + len(everyone) / 500)
+
+    def _waiting(self) -> dict[str, Reader]:
+        readers = self._readers.items()
+        return {
+            path: reader for path, reader in readers if reader.awaited and (path, reader.wait) not in self._answered
+        }
+
+    def _awaited(self) -> Wanted | None:
+        asked = [(reader.stream, reader.awaited) for reader in self._waiting().values() if reader.awaited]
+        missing = (wanted for wanted in asked if not read_pool(self._cache, *wanted))
+        return min(missing, key=lambda wanted: wanted[1].number, default=None)
+
+    def _ahead(self) -> Wanted | None:
+        """The first missing pool that follows one which is being read."""
+        ready, missing = {}, []
+        for stream, name in self._held():
+            if pool := self._ready.get((stream, name)) or read_pool(self._cache, stream, name):
+                ready[stream, name] = pool
+                if (after := following(name, pool.entry)) and (stream, after) not in self._put_off:
+                    if pool := self._ready.get((stream, after)) or read_pool(self._cache, stream, after):
+                        ready[stream, after] = pool
+                    else:
+                        missing.append((stream, after))
+        self._ready = ready
+        return min(missing, key=lambda wanted: wanted[1].number, default=None)
+
+    def _held(self) -> set[Wanted]:
+        return {(reader.stream, name) for reader in self._readers.values() for name in reader.held}
+
+    def _build(self, stream: Stream, name: PoolName, awaited: bool) -> None:
+        try:
+            filler = self._filler = self._filler or self._start_workers()
+            space = self._space()
+            if space and not awaited and space.spare() < filler.expected_size(stream, name):
+                self._put_off.add((stream, name))
+                return
+            pool = filler.fill(stream, name, space)
+            if not space and pool.entry.end.epoch > name.start.epoch:
+                self._finish_dataset()  # before the last pool is announced, or its readers might leave first
+            files.write(files.join(self._cache, name.path(stream)), [canonical(pool)])
+        except Exception as error:
+            self._running.close()
+            self._filler = None
+            # An error found ahead of the readers is met again, and told, when they come to that pool.
+            self._put_off.add((stream, name))
+            for path, reader in self._waiting().items():
+                if (reader.stream, reader.awaited) == (stream, name):
+                    Failure.write(failure_path(path), str(reader.wait), error)
+                    self._answered.add((path, reader.wait))
+        finally:
+            self._ready = {}
+
+    def _start_workers(self) -> Filler:
+        builder = Builder(self._plan.job, self._cache)
+        scheduler = self._running.enter_context(Scheduler(builder, start_executor("local", builder, self._workers)))
+        return Filler(self._plan, scheduler, self._report)
+
+    def _space(self) -> Space | None:
+        limits = [reader.limit for reader in self._readers.values() if reader.limit]
+        if not limits:
+            return None
+
+        def paths(pools: set[Wanted]) -> list[str]:
+            found = ((stream, pool) for stream, name in pools if (pool := read_pool(self._cache, stream, name)))
+            return [path for stream, pool in found for path in (pool.name.path(stream), *pool.paths())]
+
+        awaited = {(reader.stream, reader.awaited) for reader in self._waiting().values() if reader.awaited}
+        return Space(self._cache, min(limits), needed=paths(awaited), held=paths(self._held() | set(self._ready)))
+
+    def _finish_dataset(self) -> None:
+        """Once every task has been built, the cache becomes a dataset."""
+        receipts = set(files.names(files.join(self._cache, RECEIPTS)))
+        if receipts.issuperset(map(Builder(self._plan.job, self._cache).receipt_name, self._plan.work)):
+            self._report("the manifest")
+            carry_out(Run(self._inputs, lambda: self._plan, self._cache, "local", self._workers))
+
+    def _report(self, missing: str) -> None:
+        self._reports += 1
+        with suppress(OSError), open(files.join(self._cache, STATUS), "wb") as file:
+            file.write(f"{self._reports} {missing}".encode(errors="replace"))
+
+
+def main() -> None:
+    cache, *arguments = pickle.load(sys.stdin.buffer)
+    lease = Lease(cache, "stream")
+    if lease.take():
+        os.close(int(sys.argv[1]))  # tells the reader that started this process
+        try:
+            remove_temporary_files(cache)
+            StreamBuilder(cache, *arguments).serve(lease)
+            if not lease.lost:
+                files.remove(files.join(cache, STATUS))
+        except StorageError as error:
+            print(error, file=sys.stderr, flush=True)
+        finally:
+            lease.release()
+    os._exit(0)  # the workers follow when their pipes close
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""What `info` says of a stream: exact counts of the pools built so far, and estimates of the whole."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from prebake.order.mixing import Mixer
+from prebake.recipe.values import positive_integer
+from prebake.streaming.ledger import Line
+from prebake.streaming.pools import Stream
+from prebake.streaming.supply import Supply
+
+_SCALED = ("documents", "tokens", "trained_tokens", "rows")
+
+
+def estimate(
+    supply: Supply, stream: Stream, lines: Sequence[Line], mixer: Mixer, global_batch_size: int | None
+) -> dict[str, Any]:
+    """`lines` are pools of one epoch. The key "estimated" lists the counts that are not exact."""
+    settings = supply.recipe.rows
+    counts, skips, notes = (defaultdict[int, Counter[str]](Counter) for _ in range(3))
+    for line in lines:
+        for source in line.counts:
+            counts[source].update(line.counts[source])
+            skips[source].update(line.skips[source])
+            notes[source].update(line.notes[source])
+
+    sources, strand_rows, complete = {}, [], True
+    for number, strand in enumerate(stream.strands):
+        own = [line for line in lines if line.name.strand == number]
+        whole = own[-1].entry.end.epoch > own[-1].name.start.epoch and len(own) == own[-1].name.number + 1
+        complete &= whole
+        pooled = sum((counts[source] for source in strand.sources), Counter[str]())
+        for source in strand.sources:
+            seen = counts[source] if whole or counts[source]["bytes"] else pooled  # one not yet met is like the others
+            scale = 1 if whole else supply.sizes[source] / max(seen["bytes"], 1)
+            sources[supply.recipe.sources[source].name] = {
+                **{name: round(seen[name] * scale) for name in _SCALED},
+                "weight": supply.recipe.sources[source].weight,
+                "counted": {name: count for name, count in counts[source].items() if name not in ("bytes", "shards")},
+                "skips": dict(skips[source]),
+                "notes": dict(notes[source]),
+            }
+        strand_rows.append(sum(sources[supply.recipe.sources[source].name]["rows"] for source in strand.sources))
+
+    def length_of(epochs: int) -> int:
+        ends = (mixer.length_until(strand, epochs * rows) for strand, rows in enumerate(strand_rows))
+        return max(ends) if settings.epoch_end == "all" else min(ends)
+
+    info: dict[str, Any] = {name: sum(source[name] for source in sources.values()) for name in _SCALED}
+    info |= {"rows": settings.num_rows or length_of(settings.epochs), "rows_per_epoch": length_of(1)}
+    for strand, used, rows in zip(stream.strands, mixer.counts(info["rows"]), strand_rows, strict=True):
+        for source in strand.sources:
+            sources[supply.recipe.sources[source].name]["passes"] = used / max(rows, 1)
+    if global_batch_size is not None:
+        size = positive_integer(global_batch_size, "global_batch_size")
+        info |= {"steps": info["rows"] // size, "steps_per_epoch": info["rows_per_epoch"] // size}
+    estimated = [] if complete else [name for name in info if not (settings.num_rows and name in ("rows", "steps"))]
+    warnings = []
+    if estimated:
+        warnings.append(f"These are estimates from the pools built so far: {', '.join(estimated)}.")
+    if len(stream.strands) > 1:
+        warnings.append("The weights are approximate: they use the average row of each source's first pool.")
+    return {
+        **info,
+        "estimated": estimated,
+        "settings": msgspec.structs.asdict(settings),
+        "sources": sources,
+        "warnings": warnings,
+    }

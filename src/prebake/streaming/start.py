@@ -1,0 +1,71 @@
+"""From a recipe to a stream. Nothing is tokenized until a row is read."""
+
+from msgspec.structs import replace
+
+from prebake import files
+from prebake.errors import UsageError, suggestion
+from prebake.loading.rows import RowOrder
+from prebake.pipeline.executor import check_executor
+from prebake.pipeline.inputs import find_inputs
+from prebake.pipeline.output import claim, store_tokenizer
+from prebake.pipeline.plan import Plan, announce, make_plan
+from prebake.pipeline.progress import is_first_rank
+from prebake.recipe.schema import SPLITS, Recipe, Split
+from prebake.recipe.values import format_size
+from prebake.streaming.held_out import held_out_order
+from prebake.streaming.order import StreamOrder
+from prebake.streaming.pools import DEFAULT_WINDOW, Strand, Stream
+from prebake.streaming.supply import Supply
+
+
+def start_stream(recipe: Recipe, cache: str, split: Split, limit: int | None, workers: int | None) -> RowOrder:
+    check_executor("local", workers)
+    if split not in SPLITS:
+        raise UsageError(f"There is no split {split!r}. {suggestion(str(split), SPLITS)}")
+    if files.is_remote(cache):
+        raise UsageError(f"A stream's cache must be a folder on a mounted disk, not {files.display(cache)}.")
+    inputs = find_inputs(recipe)
+    plan = make_plan(inputs)
+    # What only says where the rows end, or how strands are dealt, leaves the pools as they are.
+    pooling = replace(recipe.rows, epochs=1, num_rows=None, epoch_end="all", mix_by="tokens")
+    supply = Supply(cache, inputs, plan, workers)
+    stream = Stream(supply.key, pooling, _strands(recipe), recipe.unit_size)
+    if split == "train" and limit is not None:
+        _check_limit(limit, stream, plan)
+    claim(cache)
+    tokenizer = store_tokenizer(cache, inputs.tokenizer)
+    if split == "validation":
+        return held_out_order(supply, recipe.rows.num_rows)
+    if is_first_rank():
+        announce(inputs, plan)
+    return StreamOrder(supply, stream, tokenizer, limit)
+
+
+def _strands(recipe: Recipe) -> tuple[Strand, ...]:
+    trained = {
+        n: source.weight for n, source in enumerate(recipe.sources) if source.train != 0 and source.validation < 1
+    }
+    if not any(weight != 0 for weight in trained.values()):
+        raise UsageError("No source of this recipe has a share to train on. Check its weights and its validation.")
+    if None in trained.values():
+        return (Strand(tuple(trained), 1.0),)
+    total = sum(weight for weight in trained.values() if weight)
+    return tuple(Strand((number,), weight / total) for number, weight in trained.items() if weight)
+
+
+def _check_limit(limit: int, stream: Stream, plan: Plan) -> None:
+    """Refuse now what would fail hours later. A shard is about as large as its input; the builder checks exactly."""
+    needed = 0
+    for number, strand in enumerate(stream.strands):
+        whole = sum(work.task.size for work in plan.work if work.source in strand.sources)
+        needed += min(whole, 2 * max(stream.pool_size(number, 2**10), stream.unit_size))
+    if limit < needed:
+        window = stream.settings.shuffle_window or DEFAULT_WINDOW
+        smaller = (
+            "shuffle_window" if limit >= 3 * stream.unit_size * len(stream.strands) else "shuffle_window and unit_size"
+        )
+        raise UsageError(
+            f"cache_limit is {format_size(limit)}, too small for a shuffle_window of {format_size(window)}: the pool "
+            f"being read and the next need about {format_size(needed)}.\n"
+            f"Raise cache_limit, or lower {smaller} to about {format_size(limit / 3 / len(stream.strands))}."
+        )
