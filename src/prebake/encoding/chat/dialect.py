@@ -48,15 +48,19 @@ class Dialect:
             self._developer = "system"
 
     def _learn_content(self) -> None:
-        problem = "leaves out a question or its answer"
+        chat = [say("user", QUESTION), say("assistant", ANSWER)]
+        problem, keeps_system = "leaves out one of them", {}
         for self._parts in (False, True):
             try:
-                text = self.render([say("user", QUESTION), say("assistant", ANSWER)], None)
+                text = self.render(chat, None)
             except BadRecord as error:
                 problem = problem if self._parts else error.cause.removeprefix("the chat template ")
                 continue
             if QUESTION in text and ANSWER in text and f"'{ANSWER}'" not in text:
-                return
+                keeps_system[self._parts] = RULE in self._try([say("system", RULE), *chat], None)
+        if keeps_system:
+            self._parts = max(keeps_system, key=lambda parts: keeps_system[parts])
+            return
         raise UsageError(
             f"Given one question and one answer, the chat template {problem.replace('this chat', 'them')}.\n"
             "Give it the variables that it needs with --template-args, or name another with --chat-template."

@@ -5,8 +5,9 @@ is the plain text, the marks show exactly which characters came from which messa
 """
 
 import re
+import zlib
 from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from prebake.encoding.chat.markers import Span
 from prebake.encoding.chat.messages import Message
@@ -14,6 +15,7 @@ from prebake.encoding.chat.values import map_strings
 
 Kind = Literal["content", "reasoning", "name", "argument", "blank"]
 Piece = tuple[int, Kind]  # a marked string: the index of its message, and what it is there
+Found = tuple[int, int, int]  # start, end and number of a piece in the text; empty if its beginning is lost
 
 _THINK_TAG = re.compile("(</?think>)")
 _SWITCH = re.compile(r"(<[^<>\s]{1,40}>|/[a-z_]{1,20}\b)")
@@ -27,12 +29,6 @@ class Care(IntEnum):
     NAMES = 2  # also the names of the tools called
 
 
-class Found(NamedTuple):
-    start: int
-    end: int
-    piece: int  # its number
-
-
 class Marks:
     """The marks of one rendering. They are ASCII without letters, so trimming, escaping and recasing keep them."""
 
@@ -40,7 +36,7 @@ class Marks:
         # No end of this prefix is also its beginning, so data beside a mark cannot run into it.
         prefix = "~@^"
         while prefix in text:
-            prefix += "^" * len(prefix)
+            prefix = f"~@{zlib.crc32((prefix + text).encode(errors='replace'))}^"
         self._prefix = prefix
         self._care = care
         self.pieces: list[Piece] = []
@@ -89,16 +85,16 @@ class Marks:
         return call | {"function": function}
 
     def _mark(self, text: str, index: int, kind: Kind) -> str:
-        core = _between_switches(text) if self._care else text.strip()
+        core = text.strip()
+        start = 0 if len(core) == len(text) else text.find(core)
+        if self._care:
+            start, core = _between_switches(text)
         if not core:
             if self._care:
                 return text
             kind = "blank"
         mark = f"{self._prefix}{len(self.pieces)}"
         self.pieces.append((index, kind))
-        if len(core) == len(text):
-            return f"{mark}(;{text}{mark});"
-        start = text.find(core)
         return f"{text[:start]}{mark}(;{core}{mark});{text[start + len(core) :]}"
 
     def read(self, marked_text: str, text: str) -> tuple[list[Found], list[Span]] | None:
@@ -116,7 +112,7 @@ class Marks:
             elif number == "-1":
                 blocks.append((opened.pop(number, position), position))
             elif number.isdecimal() and label[-1] == ")":
-                found.append(Found(opened.pop(number, position), position, int(number)))
+                found.append((opened.pop(number, position), position, int(number)))
             else:
                 return None
             between.append(after)
@@ -124,7 +120,11 @@ class Marks:
         return (found, blocks) if "".join(between) == text else None
 
 
-def _between_switches(text: str) -> str:
+def _between_switches(text: str) -> tuple[int, str]:
+    """The start and the text of what lies between the leading and the trailing tags, switches and whitespace."""
     parts = _SWITCH.split(text)
     words = [index for index in range(0, len(parts), 2) if parts[index].strip()]
-    return "".join(parts[words[0] : words[-1] + 1]).strip() if words else ""
+    if not words:
+        return 0, ""
+    inner = "".join(parts[words[0] : words[-1] + 1])
+    return sum(map(len, parts[: words[0]])) + len(inner) - len(inner.lstrip()), inner.strip()

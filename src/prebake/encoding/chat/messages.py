@@ -130,7 +130,7 @@ def _read_message(entry: Any, null_filled: bool) -> Message:
     reasoning = next((text for text in (*given, thought) if text), "")
     if not isinstance(reasoning, str):
         raise BadRecord(f"the reasoning should be text, not {excerpt(reasoning)}")
-    if body is None and not (calls or reasoning or rest.get("function_calls")):
+    if body is None and not (role == "tool" or calls or reasoning or rest.get("function_calls")):
         raise BadRecord("there is no content")
     if (calls or reasoning) and role != "assistant":
         raise BadRecord(f"a {role} message has {'tool calls' if calls else 'reasoning'}, which only a reply can have")
@@ -161,7 +161,7 @@ def _read_content(body: Any) -> tuple[str, str]:
     """The text and the reasoning."""
     if body is None or isinstance(body, str):
         return body or "", ""
-    if type(body) in (int, float):
+    if type(body) is int:
         return str(body), ""
     texts, thoughts = [], []
     for entry in body if isinstance(body, list) else [body]:

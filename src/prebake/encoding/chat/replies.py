@@ -28,17 +28,16 @@ class ReplyFinder:
 
     def find(self, text: str, messages: list[Message], runs: list[Run]) -> list[Run]:
         replies = []
-        cursor, before = 0, "system"
+        cursor, before, later = 0, "system", 0
         for number, (start, end, index) in enumerate(runs):
             message = messages[index]
             if message["role"] != "assistant":
                 cursor, before = max(cursor, end), message["role"]
                 continue
-            limit, following = len(text), None
-            for later in range(number + 1, len(runs)):
-                if runs[later][0] >= 0:
-                    limit, following = runs[later][0], messages[runs[later][2]]["role"]
-                    break
+            while later <= number or (later < len(runs) and runs[later][0] < 0):
+                later += 1
+            limit = runs[later][0] if later < len(runs) else len(text)
+            following = messages[runs[later][2]]["role"] if later < len(runs) else None
             opening = self._opening(text, cursor, start, limit, before)
             if opening is None:
                 if start < 0 and "tool_calls" not in message:

@@ -14,6 +14,7 @@ from prebake.errors import BadRecord, UsageError
 
 LOST_REASONING = "reasoning dropped by the chat template"
 LOST_TOOLS = "tool definitions dropped by the chat template"
+NO_END = "last reply trained without an end token"
 
 _KEEP_CALLS = "Name a template that renders such tool calls with --chat-template"
 _CARES = tuple(Care)
@@ -46,16 +47,15 @@ class ChatTemplate:
         self._dialect = Dialect(compiled)
         self._markers = (response_marker, instruction_marker) if response_marker else None
         self._tagged = compiled.has_tags and not response_marker
-        if self._tagged:
-            return
         turns = learn_turns(self._dialect, special, stop)
         self._stop = (*turns.endings, *turns.call_endings, *stop) if turns.endings else tuple(stop)
         self._finder = ReplyFinder(turns, stop)
-        if response_marker or train_on == "everything":
+        if self._tagged or response_marker or train_on == "everything":
             return
         if not turns.endings:
             raise UsageError(
-                "The chat template ends a reply only by opening the next turn, so a model would not learn to stop.\n"
+                "The chat template has no token that ends every reply: it only opens the next turn, if there is one, "
+                "so a model would not learn to stop.\n"
                 f"{NAME_MARKERS}, or name a template that has an end token or generation tags with --chat-template."
             )
         if "user" not in turns.headers:
@@ -92,6 +92,10 @@ class ChatTemplate:
             replies = replies_by_markers(text, messages, runs, self._markers, self._stop)
         else:
             replies = self._finder.find(text, messages, runs)
+        if replies and (self._tagged or self._markers):
+            start, end, _ = replies[-1]
+            if not text[start:end].rstrip().endswith(self._stop):
+                notes += (NO_END,)
         return Rendered(text, _trained(replies, roles, chat.untrained, train_on, len(text)), notes)
 
     def _convert_calls(self, messages: list[Message]) -> list[Message]:

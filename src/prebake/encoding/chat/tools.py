@@ -7,8 +7,10 @@ from prebake.errors import BadRecord
 
 
 def read_tools(tools: Any, null_filled: bool) -> list[dict[str, Any]] | None:
-    # Null is a value in its own right for these keys of a schema, unless a table has filled it in.
-    definitions = _objects(tools, "the tools", () if null_filled else ("default", "const"))
+    # Null is a value in its own right for these keys of a schema, unless a table has filled in others too.
+    real_nulls = ("default", "const")
+    null_filled = null_filled or without_nulls(tools, real_nulls) != tools
+    definitions = _objects(tools, "the tools", () if null_filled else real_nulls)
     return [_tool(definition) for definition in definitions] or None
 
 

@@ -21,7 +21,7 @@ from prebake.encoding.chat.markers import any_of
 from prebake.encoding.chat.messages import Message
 
 # Stands in for the added tokens where a template is used with a tokenizer that lacks them.
-_LOOKS_LIKE_TOKEN = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_LOOKS_LIKE_TOKEN = r"<[^<>\s]+>|\[/?[A-Z_]+\]|\[\|\w+\|\]"
 
 _QUESTION, _ANSWER, _AGAIN = say("user", QUESTION), say("assistant", ANSWER), say("user", AGAIN)
 _RESULT = say("tool", RESULT)
@@ -85,8 +85,11 @@ class _Prober:
             leads.append(self._after(word, [*history, probing_call({"key": ANSWER})], ANSWER))
         lead = self._shared(*filter(None, leads))
         prompted, closed = self._after(word, history, prompt=True), self._after(word, history)
-        if prompted != closed or not lead.removeprefix(closed).strip():
-            lead = self._shared(lead, prompted)
+        prompt_part = self._shared(lead, prompted)
+        # The model writes whatever follows the generation prompt. Without one, all that replies share is the header.
+        has_prompt = prompted != closed or not lead.removeprefix(closed).strip()
+        if has_prompt and (prompt_part.rstrip() == prompted.rstrip() or "think" in lead[len(prompt_part) :]):
+            lead = prompt_part
         # Whether a reply thinks is up to the reply, even if all of the made-up ones open with the tag.
         lead = lead.removesuffix("<think>")
         # What closes the message before is no part of the header, unless there is nothing else, as with [/INST].
