@@ -1,6 +1,7 @@
 """Parquet and Arrow. A part holds the needed columns of some rows, in Arrow's stream format."""
 
 import functools
+import json
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,7 @@ from prebake.sources.unit import Numbered, Origin, Parser, Part, Record, too_lar
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _MOST_ROWS = 1024  # in one read: a footer tells little of the size of dictionary-encoded values
 _FETCH_AT_ONCE = 64 * BLOCK
+_UNREADABLE = (ValueError, OverflowError, KeyError, RecursionError, pa.ArrowException)
 
 
 class ArrowRows(Parser, frozen=True):
@@ -28,7 +30,7 @@ class ArrowRows(Parser, frozen=True):
         if len(part.data) <= self.max_size:
             try:
                 return enumerate(_rows(batch))
-            except (ValueError, OverflowError, KeyError, pa.ArrowException):
+            except _UNREADABLE:
                 pass
         return enumerate(self._row(batch.slice(index, 1)) for index in range(batch.num_rows))
 
@@ -39,7 +41,7 @@ class ArrowRows(Parser, frozen=True):
             return _rows(batch)[0]
         except UnicodeDecodeError:
             return BadRecord("a string is not valid UTF-8", "Write the file again with its text as UTF-8")
-        except (ValueError, OverflowError, KeyError, pa.ArrowException) as error:
+        except _UNREADABLE as error:
             return BadRecord(f"a value cannot be read ({error})")
 
 
@@ -58,7 +60,18 @@ def _values(column: Any) -> list[Any]:
     elif pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
         return [_as_text(value) for value in column.to_pylist()]
     values: list[Any] = column.to_pylist(maps_as_pydicts="strict" if "map<" in str(kind) else None)
-    return values
+    return [_with_json_parsed(value, kind) for value in values] if "arrow.json" in str(kind) else values
+
+
+def _with_json_parsed(value: Any, kind: Any) -> Any:
+    """Arrow's JSON type, in which `datasets` keeps messages and tools of mixed shapes, arrives as text."""
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {field.name: _with_json_parsed(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_parsed(item, kind.value_type) for item in value]
+    return value
 
 
 def _as_text(value: bytes | None) -> str | bytes | None:
@@ -84,8 +97,8 @@ def _explained(file: FileInfo, what: str) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise
-    except (pa.ArrowException, OSError, ValueError) as error:
-        detail = str(error).strip().partition("\n")[0].rstrip(".")
+    except (pa.ArrowException, OSError, ValueError, MemoryError) as error:
+        detail = str(error).strip().partition("\n")[0].rstrip(".") or "it claims more than fits in memory"
         raise refusal(file.url, f"the {what} file is cut short or damaged ({detail})", COPY_AGAIN) from None
 
 
@@ -133,7 +146,7 @@ def parquet_parts(
         )
         names = _chosen(parquet.schema_arrow.names, columns)
         batches = parquet.iter_batches(batch_size, list(groups), names, use_threads=False)
-        for part, count in _parts(batches, file.url, first, columns, unit_size, max_size):
+        for part, count in _parts(batches, file.url, first, unit_size, max_size):
             done += count
             yield part, piece.start + (stop - start) * done // max(rows, 1)
         if done != rows:
@@ -150,15 +163,17 @@ def arrow_parts(
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pa.ipc.open_stream(stream)
-        for part, _ in _parts(_validated(batches), file.url, 0, columns, unit_size, max_size):
+        for part, _ in _parts(_validated(batches, columns), file.url, 0, unit_size, max_size):
             yield part, stream.tell()
         # A stream cut between two batches, or followed by another, reads without complaint.
         if batches is reader and (stream.read(1) or read_range(file, file.size - 8, file.size) != _END_OF_STREAM):
             raise ValueError("it does not end with its end marker")
 
 
-def _validated(batches: Iterable[Any]) -> Iterator[Any]:
+def _validated(batches: Iterable[Any], columns: frozenset[str] | None) -> Iterator[Any]:
     for batch in batches:
+        if names := _chosen(batch.schema.names, columns):
+            batch = batch.select(names)
         batch.validate(full=True)  # damaged offsets would crash the process
         yield batch
 
@@ -169,14 +184,10 @@ def _chosen(names: list[str], columns: frozenset[str] | None) -> list[str] | Non
     return [name for name in names if name.lower() in wanted] or None
 
 
-def _parts(
-    batches: Iterable[Any], url: str, row: int, columns: frozenset[str] | None, unit_size: int, max_size: int
-) -> Iterator[tuple[Part, int]]:
+def _parts(batches: Iterable[Any], url: str, row: int, unit_size: int, max_size: int) -> Iterator[tuple[Part, int]]:
     """Each part with its number of rows."""
     parser = ArrowRows(max_size)
     for batch in batches:
-        if names := _chosen(batch.schema.names, columns):
-            batch = batch.select(names)
         for rows in _halved(batch.replace_schema_metadata(), unit_size):
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, rows.schema) as writer:

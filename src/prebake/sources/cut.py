@@ -26,7 +26,7 @@ def line_range(piece: Piece, parser: Parser) -> Iterator[Part]:
     else:
         start = 3 if data.startswith(codecs.BOM_UTF8) else 0
     stop = data.find(b"\n", last) + 1
-    origin = Origin(piece.file.url, "line", None if piece.start else 1, offset + start if piece.start else 0)
+    origin = Origin(piece.file.url, "line", None if piece.start else 1, piece.start)
     if not stop:
         begun = max(data.rfind(b"\n") + 1, start)
         further = iter(StoredBlocks(piece.file, offset + len(data), _SLACK))

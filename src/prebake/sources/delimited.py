@@ -25,17 +25,21 @@ class _Grammar(NamedTuple):
 
 @functools.cache
 def _grammar(delimiter: str) -> _Grammar:
-    """A cell is quoted only if its closing quote ends it. Any other quote is a character like the rest."""
-    mark = re.escape(delimiter)
+    """A cell is quoted only if its closing quote ends it. Any other quote is a character like the rest.
+
+    A delimiter such as ", " stands for its first character, with or without the space.
+    """
+    mark = re.escape(delimiter[0])
+    between = mark + " ?+" * len(delimiter[1:])
     quoted, bare = rf"{_QUOTED}(?![^{mark}\n])", rf"[^{mark}\n]*+"
     certain = rf'(?>{quoted}|(?!"){bare}|(?={_QUOTED}){bare})'
-    next_row = rf"{certain}(?:{mark}{certain})*+\n"
+    next_row = rf"{certain}(?:{between}{certain})*+\n"
     cell = rf"(?>{quoted}|{bare})"
     return _Grammar(
         re.compile(rf"(?:{next_row})*+".encode()),
         re.compile(next_row.encode()),
-        re.compile(rf"(?!\Z){cell}(?:{mark}{cell})*+\n?".encode()),
-        re.compile(rf"(?:({quoted})|({bare})){mark}"),
+        re.compile(rf"(?!\Z){cell}(?:{between}{cell})*+\n?".encode()),
+        re.compile(rf"(?:({quoted})|({bare})){between}"),
     )
 
 
@@ -47,9 +51,9 @@ def split_rows(data: bytes, delimiter: str) -> Iterator[bytes]:
 def split_cells(row: str, delimiter: str) -> tuple[list[str], bool]:
     """The cells, and whether one opens with a quote that does not enclose it."""
     row = row.removesuffix("\n")
-    if '"' not in row:
+    if '"' not in row and len(delimiter) == 1:
         return row.split(delimiter), False
-    found = _grammar(delimiter).cell.findall(row + delimiter)
+    found = _grammar(delimiter).cell.findall(row + delimiter[0])
     cells = [quoted[1:-1].replace('""', '"') if quoted else bare for quoted, bare in found]
     return cells, any(bare.startswith('"') for _, bare in found)
 
@@ -61,7 +65,7 @@ class Delimited(Parser, frozen=True):
 
     def records(self, part: Part, notes: Counter[str]) -> Numbered:
         if self.titles:
-            notes["title row above a header ignored"] += self.titles
+            notes["title row ignored"] += self.titles
         number = 0
         for row in split_rows(bytes(part.view), self.delimiter):
             if (record := self._record(row, notes)) is not None:
@@ -77,13 +81,16 @@ class Delimited(Parser, frozen=True):
             return not_utf8(error)
         if not any(cell.strip(" \t\x1a") for cell in cells):
             return None
+        if row.strip() == b"```":  # a table pasted from Markdown; the opening fence counts as a title
+            notes["closing code fence ignored"] += 1
+            return None
         if stray_quote and self.delimiter != "\t":  # TSV is often written with no quoting at all
             return BadRecord("a quoted cell goes on after its closing quote", 'Write a quote inside a cell as ""')
         width = len(self.header)
         if len(cells) < width or any(cells[width:]):
             return BadRecord(
                 f"the row has {len(cells)} {'cell' if len(cells) == 1 else 'cells'} and the header has {width}",
-                f"Put quotes around cells that hold {self.delimiter!r} or a line break, or set --delimiter",
+                f"Put quotes around cells that hold {self.delimiter[0]!r} or a line break, or set --delimiter",
             )
         if width > 1 and (cells[0].lstrip("\ufeff"), *cells[1:]) == self.header:  # files joined with cat
             notes["repeated header ignored"] += 1

@@ -46,7 +46,11 @@ def delimited_parts(
         if len(head) < BLOCK:
             return
         raise refusal(url, "there is no header near the start", "Put the names of the columns in the first row")
-    _, delimiter, row, titles = max(guesses, key=lambda guess: guess.score)
+    best = max(guesses, key=lambda guess: guess.score)
+    written, spaced = head[best.header.start : best.header.stop], best.delimiter + " "
+    if spaced != "\t " and 0 < written.count(best.delimiter.encode()) == written.count(spaced.encode()):
+        best = _guess(head, start, spaced, known) or best
+    _, delimiter, row, titles = best
     line = head.count(b"\n", 0, row.start) + 1
     if row.stop == BLOCK:
         raise refusal(url, f"line {line} is too long for a header", "Put the names of the columns in the first row")
@@ -93,8 +97,7 @@ def _guess(head: bytes, start: int, delimiter: str, known: frozenset[str]) -> _G
     width = max(widths, key=lambda size: (widths[size], size))
     fitting = (row for row in rows if len(row.cells) == width and (width == 1 or any(row.cells[1:])))
     first = next(fitting, rows[0])
-    # Further down only a row after a gap can be the header: elsewhere "question" is a cell's value.
-    near = [row for index, row in enumerate(rows) if row.start <= first.start or (row.after_gap and index < 8)]
+    near = [row for index, row in enumerate(rows) if row.start <= first.start or _below_titles(rows[: index + 1])]
     familiar = [row for row in near if not known.isdisjoint(cell.lower() for cell in row.cells)]
     header = next((row for row in familiar if len(row.cells) > 1), familiar[0] if familiar else first)
     titles = rows.index(header)
@@ -102,3 +105,11 @@ def _guess(head: bytes, start: int, delimiter: str, known: frozenset[str]) -> _G
     agreement = sum(len(row.cells) == len(header.cells) for row in below) / len(below)
     several = len(header.cells) > 1 and (bool(familiar) or (agreement > 0.8 and len(below) > titles))
     return _Guess((bool(familiar), several, agreement), delimiter, header, titles)
+
+
+def _below_titles(rows: list[_Row]) -> bool:
+    """Whether those above the last row look like titles. If not, a "question" in that row is a cell's value."""
+    *above, row = rows
+    most = max(sum(map(bool, row.cells)) // 2, 1)
+    sparse = len(above) < 3 and all(sum(map(bool, title.cells)) <= most for title in above)
+    return sparse or (row.after_gap and len(above) < 8)

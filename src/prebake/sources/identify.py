@@ -142,7 +142,9 @@ def _holds_records(head: bytes) -> bool:
     if not re.match(rb'(?:\[\s*)?\{\s*"', head):
         return False
     value, complete = _first_value(head)
-    return complete and head[len(value.encode()) :].lstrip()[:1] in (b"", b"{")
+    if not complete:
+        return len(head) > HEAD // 2 and b"\n" not in head  # a record longer than the head
+    return head[len(value.encode()) :].lstrip()[:1] in (b"", b"{")
 
 
 def _spans_lines(head: bytes) -> bool:

@@ -11,7 +11,7 @@ from prebake.sources.unit import OVERSIZE, Numbered, Parser, Part, Record, not_u
 
 MAX_DEPTH = 100
 
-_FLAT = frozenset((str, int, bool, type(None)))
+_PLAIN = frozenset((str, int, bool, type(None)))
 _NOUNS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 
@@ -35,10 +35,13 @@ def _float(text: str) -> float:
     return number if repr(number) == text else WrittenFloat(text)
 
 
-_decode = msgspec.json.Decoder(float_hook=_float).decode
+_decode = msgspec.json.Decoder().decode
+_decode_as_written = msgspec.json.Decoder(float_hook=_float).decode
 
 
 class JsonLines(Parser, frozen=True):
+    columns: tuple[str, ...] | None  # those needed, in lower case
+
     def records(self, part: Part, notes: Counter[str]) -> Numbered:
         for number, line in enumerate(part.lines()):
             try:
@@ -64,15 +67,28 @@ class JsonLines(Parser, frozen=True):
                 raise not_utf8(error) from None
             if not text.strip():
                 return None
-            value = _decode_leniently(text)
-        if type(value) is not dict:
-            raise BadRecord(
-                f"the record is {_NOUNS.get(type(value), 'a number')}, not a JSON object",
-                'Write each record as {"text": ...} or {"messages": [...]}',
-            )
-        if not _FLAT.issuperset(map(type, value.values())) and _too_deep(value, line):
-            raise _nested()
-        return value
+            record = _object(_decode_leniently(text))
+            _types_within(list(record.values()))
+            return record
+        record = _object(value)
+        if _PLAIN.issuperset(map(type, record.values())):
+            return record
+        # Keeping floats as written is slow, so an unused column of embeddings must not cause it.
+        used: list[Any] = []
+        unused: list[Any] = []
+        for key, item in record.items():
+            (used if self.columns is None or key.lower() in self.columns else unused).append(item)
+        _types_within(unused)
+        return _object(_decode_as_written(line)) if float in _types_within(used) else record
+
+
+def _object(value: Any) -> Record:
+    if type(value) is not dict:
+        raise BadRecord(
+            f"the record is {_NOUNS.get(type(value), 'a number')}, not a JSON object",
+            'Write each record as {"text": ...} or {"messages": [...]}',
+        )
+    return value
 
 
 def _decode_leniently(text: str) -> Any:
@@ -91,17 +107,21 @@ def _decode_leniently(text: str) -> Any:
         raise BadRecord("a number has too many digits", "Put it in quotes") from None
 
 
-def _too_deep(record: Record, line: memoryview) -> bool:
-    raw = bytes(line)
-    if raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
-        return False
-    level: list[Any] = [record]
+def _types_within(values: list[Any]) -> set[type]:
+    """The types at every level of a record's values. Refuses too many levels."""
+    found: set[type] = set()
     for _ in range(MAX_DEPTH):
-        inside = (item.values() if type(item) is dict else item for item in level)
-        level = [value for values in inside for value in values if type(value) in (dict, list)]
-        if not level:
-            return False
-    return True
+        found |= (here := set(map(type, values)))
+        if dict not in here and list not in here:
+            return found
+        below: list[Any] = []
+        for value in values:
+            if type(value) is dict:
+                below += value.values()
+            elif type(value) is list:
+                below += value
+        values = below
+    raise _nested()
 
 
 def _nested() -> BadRecord:

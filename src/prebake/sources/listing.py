@@ -39,6 +39,8 @@ def list_files(source: Source) -> list[FileInfo]:
         return hub.list_dataset(source)
     listed = _distinct(file for path in source.paths for file in _expand(path, source))
     for file in listed:
+        if not file.url.isascii() and re.search("[\ud800-\udfff]", file.url):
+            raise refusal(file.url, "the file's name is not valid UTF-8", "Rename it")
         if not file.size and not files.is_remote(file.url) and not os.path.isfile(file.url):
             if not os.path.exists(file.url):
                 raise refusal(file.url, "this link leads nowhere", "Restore its target, or remove it")

@@ -17,9 +17,9 @@ from prebake.sources.identify import HEAD, Content, Layout, identify
 from prebake.sources.jsonl import JsonLines
 from prebake.sources.names import label_of
 from prebake.sources.plan import Piece, Task
-from prebake.sources.stored import BLOCK, StoredBlocks, check_unchanged, reading
+from prebake.sources.stored import BLOCK, StoredBlocks, check_unchanged, for_each, read_range, reading
 from prebake.sources.text import PARAGRAPH_END, Text
-from prebake.sources.unit import OVERSIZE, Origin, Part, Unit
+from prebake.sources.unit import OVERSIZE, Origin, Parser, Part, Unit
 
 _EXPANSION = 4  # of compressed text, roughly
 _RECORD_SIZE = 4096  # a guess, for a task that ends after some records
@@ -33,10 +33,11 @@ def read_units(task: Task, source: Source, columns: frozenset[str] | None, unit_
     unchecked: dict[FileInfo, None] = {}
     size = reported = passed = position = 0
     left = task.limit
+    fetched = _fetch_group(task, source)
     for piece in task.pieces:
         unchecked[piece.file] = None
         with reading(piece.file):
-            for part, offset in _parts(piece, source, columns, unit_size):
+            for part, offset in _parts(piece, source, columns, unit_size, fetched.pop(piece.file, b"")):
                 if left is not None:
                     left -= (count := sum(1 for _ in islice(part.records(Counter()), left)))
                     part = part if left else msgspec.structs.replace(part, limit=count)
@@ -46,13 +47,13 @@ def read_units(task: Task, source: Source, columns: frozenset[str] | None, unit_
                 if left == 0:
                     break
                 if size >= unit_size or part.data.endswith(OVERSIZE):  # refuse at once, not after skipping it
-                    _check(unchecked)
+                    for_each(check_unchanged, unchecked)
                     yield Unit(parts, position - reported)
                     parts, size, reported, unchecked = [], 0, position, {piece.file: None}
         if left == 0:
             break
         passed += piece.stop - piece.start
-    _check(unchecked)
+    for_each(check_unchanged, unchecked)
     if parts:
         yield Unit(parts, max(position, task.size) - reported)
 
@@ -67,13 +68,23 @@ def extent(task: Task, source: Source) -> int:
 
 
 def lines_before(file_url: str, start: int) -> int:
-    step = 16 * BLOCK
-    return sum(files.read(file_url, at, min(at + step, start)).count(b"\n") for at in range(0, start, step))
+    """How many lines begin before this offset."""
+    step, stop = 16 * BLOCK, start - 1
+    ends = sum(files.read(file_url, at, min(at + step, stop)).count(b"\n") for at in range(0, stop, step))
+    return ends + (start > 0)
 
 
-def _check(read: dict[FileInfo, None]) -> None:
-    for file in read:
-        check_unchanged(file)
+def _fetch_group(task: Task, source: Source) -> dict[FileInfo, bytes]:
+    """A group's remote files, which together are no larger than a unit."""
+
+    def fetch(file: FileInfo) -> bytes:
+        with reading(file):
+            return read_range(file, 0, file.size)
+
+    if len(task.pieces) < 2 or task.limit is not None:
+        return {}
+    remote = [piece.file for piece in task.pieces if files.is_remote(piece.file.url) and not _is_parquet(piece, source)]
+    return dict(zip(remote, for_each(fetch, remote), strict=True))
 
 
 def _expanded(file: FileInfo) -> int:
@@ -109,21 +120,26 @@ def _enterable(file: FileInfo, form: Format | None, encoding: str | None) -> Lay
     return content.layout if content.as_stored and content.layout in ("lines", "text") else None
 
 
-def _parts(piece: Piece, source: Source, columns: frozenset[str] | None, unit_size: int) -> Located:
+def _parts(piece: Piece, source: Source, columns: frozenset[str] | None, unit_size: int, fetched: bytes) -> Located:
     file, max_size = piece.file, source.max_record_size
     if _is_parquet(piece, source):
         _parquet_extent(piece, source)
         yield from _columnar_parts("parquet", piece, columns, unit_size, max_size)
     elif not piece.whole and (layout := _enterable(file, source.format, source.encoding)):
-        parser = Text(max_size, "line") if layout == "text" else JsonLines(max_size)
-        yield from ((part, piece.stop) for part in cut.line_range(piece, parser))
+        yield from ((part, piece.stop) for part in cut.line_range(piece, _parser(layout, source, columns)))
     elif piece.start == 0:
-        stored = StoredBlocks(file)
+        stored = StoredBlocks(file, fetched=fetched)
         content = identify(file.url, iter(stored), source.format, source.encoding)
         if content.layout in ("parquet", "arrow"):
             yield from _columnar_parts(content.layout, piece, columns, unit_size, max_size)
         else:
             yield from ((part, stored.position) for part in _text_parts(content, file.url, source, columns, unit_size))
+
+
+def _parser(layout: Layout, source: Source, columns: frozenset[str] | None) -> Parser:
+    if layout == "text":
+        return Text(source.max_record_size, source.document_per)
+    return JsonLines(source.max_record_size, None if columns is None else tuple(sorted(map(str.lower, columns))))
 
 
 def _columnar_parts(
@@ -144,7 +160,7 @@ def _text_parts(
     if layout in ("csv", "tsv"):
         yield from delimited_parts(blocks, url, layout == "tsv", source, columns, unit_size)
         return
-    parser = Text(max_size, per) if layout == "text" else JsonLines(max_size)
+    parser = _parser(layout, source, columns)
     if layout == "text" and per == "file":
         yield Part.of(Origin(url, "line", 1), parser, cut.whole(blocks, max_size))
         return

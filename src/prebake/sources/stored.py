@@ -2,16 +2,17 @@
 
 import codecs
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from prebake import files
 from prebake.errors import DataError, UsageError, printable
 from prebake.files import FileInfo
 
 Blocks = Iterator[bytes]
+T = TypeVar("T")
 
 BLOCK = 2**20
 COPY_AGAIN = "Copy or download it again"
@@ -23,6 +24,16 @@ def refusal(url: str, cause: str, way_out: str) -> DataError:
 
 def _changed(file: FileInfo) -> DataError:
     return refusal(file.url, "the file changed while it was read", "Let its writer finish, and run again")
+
+
+def for_each(action: Callable[[FileInfo], T], listed: Collection[FileInfo]) -> list[T]:
+    """Several at a time where each waits on the network."""
+    if sum(files.is_remote(file.url) for file in listed) < 2:
+        return list(map(action, listed))
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(16) as threads:
+        return list(threads.map(action, listed))
 
 
 def check_unchanged(file: FileInfo) -> None:
@@ -59,14 +70,16 @@ def read_range(file: FileInfo, start: int, stop: int) -> bytes:
 class StoredBlocks:
     """The bytes from `position` on. Requests start small and grow, for readers that want only a little."""
 
-    def __init__(self, file: FileInfo, position: int = 0, first: int = BLOCK) -> None:
+    def __init__(self, file: FileInfo, position: int = 0, first: int = BLOCK, fetched: bytes = b"") -> None:
         self._file = file
+        self._fetched = fetched  # the first bytes, where they are at hand
         self._request = first
         self.position = position
 
     def __iter__(self) -> Blocks:
         largest = 16 * BLOCK if files.is_remote(self._file.url) else BLOCK
-        while data := read_range(self._file, self.position, self.position + self._request):
+        while data := self._fetched or read_range(self._file, self.position, self.position + self._request):
+            self._fetched = b""
             self._request = min(self._request * 4, largest)
             for start in range(0, len(data), BLOCK):
                 block = data[start : start + BLOCK]
@@ -109,7 +122,8 @@ def decompress(blocks: Blocks, compression: str, url: str) -> Blocks:
         raise refusal(url, f"the {compression} data is cut short", COPY_AGAIN)
 
 
-def _decompressor(compression: str) -> tuple[Any, type[Exception]]:
+def _decompressor(compression: str) -> tuple[Any, Any]:
+    """A fresh decompressor, and the error that it raises."""
     if compression == "gzip":
         from isal import igzip_lib
 

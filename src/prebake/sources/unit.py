@@ -24,7 +24,7 @@ class Origin(msgspec.Struct, frozen=True):
 
     url: str
     noun: str  # "line", "row" or "record"
-    first: int | None  # None in the middle of a file: it is then 1 + the lines before `start`
+    first: int | None  # None in the middle of a file: it is then 1 + the lines that begin before `start`
     start: int = 0
 
 
