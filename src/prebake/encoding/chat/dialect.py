@@ -12,8 +12,8 @@ from prebake.errors import BadRecord, UsageError, printable
 if TYPE_CHECKING:
     from prebake.encoding.chat.environment import CompiledTemplate
 
-# The words of the probing chats: no template holds them, and none holds another.
-QUESTION, ANSWER, AGAIN, RULE, RESULT, VALUE, NAME, PURPOSE = (f"Qz{number}xw" for number in range(8))
+# The words of the probing chats: no template holds them, and no change of case alters them.
+QUESTION, ANSWER, AGAIN, RULE, RESULT, VALUE, NAME, PURPOSE = (f"_7041{number}_" for number in range(8))
 CALL_ID = "call00000"  # Mistral's templates insist on nine letters and digits
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
 TOOLS = [{"type": "function", "function": {"name": NAME, "description": PURPOSE, "parameters": _SCHEMA}}]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
@@ -25,7 +26,6 @@ _READING_METHODS: dict[type, frozenset[str]] = {
     dict: frozenset({"get", "items", "keys", "values"}),
     str: frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip", "split", "replace", "lower", "upper"}),
 }
-_BUILTIN_METHOD = type("".strip)
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -35,7 +35,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is Namespace and attribute[0] != "_":
+        if kind is Namespace and not attribute.startswith("_"):
             value = getattr(obj, attribute, self)
             if value is not self and not callable(value):
                 return value
@@ -43,8 +43,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        if type(obj) is _BUILTIN_METHOD and obj.__name__ in _READING_METHODS.get(type(obj.__self__), ()):
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(obj) is BuiltinMethodType and obj.__name__ in _READING_METHODS.get(type(obj.__self__), ()):
             kwargs.pop("_loop_vars", None)
             kwargs.pop("_block_vars", None)
             return obj(*args, **kwargs)

@@ -85,11 +85,13 @@ class _Prober:
             leads.append(self._after(word, [*history, probing_call({"key": ANSWER})], ANSWER))
         lead = self._shared(*filter(None, leads))
         prompted, closed = self._after(word, history, prompt=True), self._after(word, history)
-        prompt_part = self._shared(lead, prompted)
-        # The model writes whatever follows the generation prompt. Without one, all that replies share is the header.
+        # The model writes whatever follows the generation prompt. Without one that fits the replies, or if it lacks
+        # only a newline, the header is all that the replies share.
+        supplied = self._shared(lead, prompted)
+        rest = lead[len(supplied) :]
         has_prompt = prompted != closed or not lead.removeprefix(closed).strip()
-        if has_prompt and (prompt_part.rstrip() == prompted.rstrip() or "think" in lead[len(prompt_part) :]):
-            lead = prompt_part
+        if has_prompt and rest.strip("\n") and (supplied.rstrip() == prompted.rstrip() or "think" in rest):
+            lead = supplied
         # Whether a reply thinks is up to the reply, even if all of the made-up ones open with the tag.
         lead = lead.removesuffix("<think>")
         # What closes the message before is no part of the header, unless there is nothing else, as with [/INST].
