@@ -11,8 +11,8 @@ from prebake.sources.names import base_name, label_of
 
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|(?:__MACOSX|__pycache__|_temporary|_delta_log|\$RECYCLE\.BIN)/)")
 _HOUSEKEEPING = re.compile(
-    r"(?:readme|licen[cs]e|copying|notice|changelog|citation)(?:[-_.][a-z]{2,6}(?:[-_][a-z]{2})?)?\.(?:md|txt|rst|cff)"
-    r"|readme|licen[cs]e|copying|notice|thumbs\.db|desktop\.ini|requirements\.txt|icon\r"
+    r"(?:readme|licen[cs]e|changelog)(?:[-_.](?:[a-z]{2}(?:[-_][a-z]{2})?|mit|apache|data))?(?:\.(?:md|txt|rst))?"
+    r"|copying|notice|citation\.cff|thumbs\.db|desktop\.ini|requirements\.txt|icon\r"
     r"|(?:dataset_info|dataset_infos|dataset_dict|state|dataset-metadata)\.json"
     r"|_success|_metadata|_common_metadata|_(?:started|committed)_.*|(?:md5|sha\d+)sums(?:\.txt)?"
     r"|~\$.*|#.*#|.*~|.*:zone\.identifier|.*\.(?:lock|bak|orig|old|swp|tmp|crc|md5|sha\d+|pyc)",

@@ -88,7 +88,7 @@ def _folder(folder: str, source: Source) -> list[FileInfo]:
     found = _tidied(everything, root, lambda parent: contents.get(parent, set()), source)
     if selected := select_data(found, source.format, folder):
         return selected
-    if found:
+    if found and not source.format:
         cause = f"no file here has a known extension ({some_names(found)})"
         raise refusal(folder, cause, "Name their format, as in --format text")
     raise refusal(folder, "the folder holds no data files", "Check the path")
