@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from prebake import files
+from prebake.errors import MissingFile
 from prebake.loading.info import describe
 from prebake.loading.layout import Layout
 from prebake.loading.repack import layout_of
@@ -18,7 +19,7 @@ from prebake.order.mixing import Mixer, integer_weights
 from prebake.order.shuffle import PooledShuffle, Shuffle
 from prebake.recipe.schema import RowSettings, Split
 from prebake.recipe.values import format_size
-from prebake.store.folder import Folder, MissingFile
+from prebake.store.folder import Folder
 from prebake.store.hashing import key_of
 from prebake.store.manifest import SourceEntry, TokenizerEntry
 

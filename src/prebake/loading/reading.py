@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from prebake.errors import MissingFile
 from prebake.loading.layout import Layout
 from prebake.order.arrays import Ints, offsets_of
-from prebake.store.folder import MissingFile
 
 if TYPE_CHECKING:
     from prebake.loading.rows import RowOrder

@@ -6,11 +6,12 @@ from typing import Any, Protocol, SupportsIndex, overload
 
 import numpy as np
 
+from prebake.errors import MissingFile
 from prebake.loading.layout import Layout
 from prebake.loading.reading import ReadPlan, plan_size, recovering
 from prebake.order.arrays import Ints
 from prebake.recipe.schema import RowSettings, Split
-from prebake.store.folder import Folder, MissingFile
+from prebake.store.folder import Folder
 from prebake.store.manifest import TokenizerEntry
 
 Row = dict[str, Ints]

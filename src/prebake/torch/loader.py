@@ -1,0 +1,175 @@
+"""One rank's batches of rows, resumable on any number of ranks."""
+
+import logging
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+
+from prebake.errors import UsageError
+from prebake.loading.reading import FILLER, ReadPlan, count_tokens, plan_size
+from prebake.loading.rows import Rows
+from prebake.loading.state import load_state, save_state
+from prebake.order.arrays import Ints
+from prebake.recipe.values import positive_integer
+from prebake.store.folder import MissingFile
+from prebake.torch.batch import Batch, check_rows, make_batch
+from prebake.torch.prefetch import prefetched
+from prebake.torch.ranks import find_rank
+
+
+class Loader:
+    """Step `s` is the rows from `s * global_batch_size` on, and each rank takes a contiguous slice of them.
+
+    It goes on from where it is, and starts over only once an iteration has run to its end. Rows that do not fill a last
+    step are dropped if they are train rows, and filled up with padding if they are validation rows; `drop_last` decides
+    otherwise. `flatten` joins a batch's rows into one, without padding, for flash attention.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        global_batch_size: int,
+        micro_batch_size: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        *,
+        drop_last: bool | None = None,
+        flatten: bool = False,
+        prefetch: int = 16,
+        pin_memory: bool = True,
+    ) -> None:
+        check_rows(rows)
+        self._order = order = rows._order
+        self.rank, self.world_size = find_rank(rank, world_size)
+        self.global_batch_size = size = positive_integer(global_batch_size, "global_batch_size")
+        if micro_batch_size is None:
+            micro_batch_size = max(1, size // self.world_size)
+        self.micro_batch_size = positive_integer(micro_batch_size, "micro_batch_size")
+        self._round = self.world_size * self.micro_batch_size  # the rows of one batch on every rank
+        if size % self._round:
+            raise UsageError(
+                f"A global_batch_size of {size} does not divide among {self.world_size} ranks with a micro_batch_size "
+                f"of {self.micro_batch_size}.\nMake it a multiple of {self._round}, or change the micro_batch_size."
+            )
+        self._drop_last = order.split == "train" if drop_last is None else drop_last
+        self._width = None if flatten else order.settings.seq_len
+        self._prefetch = prefetch and positive_integer(prefetch, "prefetch")
+        self._pin = pin_memory and torch.cuda.is_available()
+
+        self.dropped_rows: int | None = None  # a stream without a length knows at its end
+        if order.length is not None:
+            self._count_dropped(order.length)
+        self._place = (0, 0)  # whole steps, and batches of the next one, that were handed out
+        self._ended = False
+
+    @property
+    def step(self) -> int:
+        """How many whole steps have been handed out."""
+        return self._place[0]
+
+    def __len__(self) -> int:
+        """This rank's batches from the first step to the last. Every rank has as many."""
+        length = len(Rows(self._order))
+        return -(-(length - (self.dropped_rows or 0)) // self._round)
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._ended:
+            self._place, self._ended = (0, 0), False
+        while not self._ended:
+            place = self._place
+            batches = self._batches(*place, torch.cuda.current_device() if self._pin else None)
+            with closing(prefetched(batches, self._prefetch) if self._prefetch else batches) as ahead:
+                for batch in ahead:
+                    place = self._place = (place[0] + 1, 0) if batch.ends_step else (place[0], place[1] + 1)
+                    yield batch
+                    if self._place != place:  # a state was loaded, or another iterator went on
+                        break
+                else:
+                    self._ended = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Small JSON, the same on every rank. Saved inside a step, it repeats that step."""
+        return save_state(self._order, self.step, self.global_batch_size)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._place, self._ended = (load_state(self._order, state, self.global_batch_size), 0), False
+
+    def _count_dropped(self, length: int) -> None:
+        size = self.global_batch_size
+        if self._drop_last and length < size:
+            raise UsageError(
+                f"There are only {length:,} rows, too few for one global batch of {size:,}.\n"
+                "Lower global_batch_size or seq_len, raise epochs, or pass drop_last=False."
+            )
+        self.dropped_rows = length % size if self._drop_last else 0
+        if self.dropped_rows and self.rank == 0:
+            logging.getLogger("prebake").warning(
+                f"The last {self.dropped_rows:,} of {length:,} rows do not fill a global batch of {size:,}, and are "
+                "dropped. Pass drop_last=False to keep them."
+            )
+
+    def _batches(self, step: int, skip: int, device: int | None) -> Generator[Batch, None, None]:
+        """From batch `skip` of `step` to the end."""
+        while True:
+            try:
+                for batch in self._planned_batches(step, skip):
+                    if device is not None:
+                        with torch.cuda.device(device):  # or this thread would open a context on the first GPU
+                            batch = batch.pin_memory()
+                    yield batch
+                    step, skip = (step + 1, 0) if batch.ends_step else (step, skip + 1)
+                return
+            except MissingFile as error:
+                self._order.recover(error)
+
+    def _planned_batches(self, step: int, skip: int) -> Iterator[Batch]:
+        order, size, micro = self._order, self.global_batch_size, self.micro_batch_size
+        for doubling in count():
+            # The first plan is one step, so that a seek is quick. Later ones grow, to spread their cost.
+            steps = min(2 ** min(doubling, 16), max(1, plan_size(order) // size))
+            start = step * size
+            stop = order.available(start + steps * size)
+            last = stop < start + steps * size
+            if last and self.dropped_rows is None:
+                self._count_dropped(stop)
+            if self._drop_last:
+                stop -= stop % size
+            if stop <= start:
+                return
+
+            counts = count_tokens(order, np.arange(start, stop))
+            step_counts = np.add.reduceat(counts, np.arange(0, stop - start, size)).tolist()
+            positions = self._positions(start, stop)
+            own = np.where((positions != FILLER)[:, None], counts[np.maximum(positions - start, 0)], 0)
+            batch_counts = own.reshape(-1, micro, 2).sum(axis=1).tolist()
+
+            per_plan = max(1, plan_size(order) // micro)
+            per_step = size // self._round
+            for first in range(skip, len(batch_counts), per_plan):
+                plan = ReadPlan(order, positions[first * micro : (first + per_plan) * micro], pad=bool(self._width))
+                for number in range(first, min(first + per_plan, len(batch_counts))):
+                    row = (number - first) * micro
+                    batch = make_batch(plan.read(row, row + micro), self._width)
+                    batch.tokens, batch.trained_tokens = batch_counts[number]
+                    batch.step = step + number // per_step
+                    batch.step_tokens, batch.step_trained_tokens = step_counts[number // per_step]
+                    batch.ends_step = (number + 1) % per_step == 0 or number + 1 == len(batch_counts)
+                    yield batch
+            if last:
+                return
+            step, skip = step + steps, 0
+
+    def _positions(self, start: int, stop: int) -> Ints:
+        """This rank's rows in the steps from `start` to `stop`, of which the last may be partial."""
+        rest = (stop - start) % self.global_batch_size
+        share = self.global_batch_size // self.world_size
+        whole = np.arange(start, stop - rest).reshape(-1, self.world_size, share)[:, self.rank].ravel()
+        # The rest is spread evenly, so that as few batches as possible are all padding.
+        partial = np.full(-(-rest // self._round) * self.micro_batch_size, FILLER)
+        own = np.array_split(np.arange(stop - rest, stop), self.world_size)[self.rank] if rest else partial
+        partial[: len(own)] = own
+        return np.concatenate((whole, partial))

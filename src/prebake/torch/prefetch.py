@@ -1,0 +1,56 @@
+"""Run an iterator ahead of its consumer, in a thread."""
+
+import queue
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from itertools import chain, islice, repeat
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
+    """The same items, up to about `depth` of them made early. An error arrives after the items before it."""
+    # Waking a thread can cost as much as making an item, so items cross in two groups that take turns.
+    size = max(1, depth // 2)
+    ready: queue.SimpleQueue[tuple[list[T], BaseException | None]] = queue.SimpleQueue()
+    turns: queue.SimpleQueue[None] = queue.SimpleQueue()
+    stopped = threading.Event()
+
+    def produce() -> None:
+        for wanted in chain([1], repeat(size)):  # the first item is wanted at once
+            turns.get()
+            if stopped.is_set():
+                return
+            group: list[T] = []
+            try:
+                for item in islice(items, wanted):
+                    group.append(item)
+                    if stopped.is_set():
+                        return
+            except BaseException as error:
+                ready.put((group, error))
+                return
+            ready.put((group, None))
+            if not group:
+                return
+
+    thread = threading.Thread(target=produce, name="prebake-prefetch", daemon=True)
+    turns.put(None)
+    turns.put(None)
+    thread.start()
+    try:
+        while True:
+            group, error = ready.get()
+            if not group and not error:
+                return
+            yield from group
+            if error:
+                raise error
+            turns.put(None)
+    finally:
+        stopped.set()
+        turns.put(None)
+        with suppress(RuntimeError):  # the collector may close this generator in that very thread
+            thread.join(timeout=1)  # it may be waiting on a stream, and then ends later
