@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# Trainers whose pins clash with ours or with each other's; see tests/environments/.
+ENVIRONMENTS := fms
 
 .PHONY: demo test test-slow lint
 
@@ -14,7 +16,7 @@ demo: $(VENV)/core.installed
 test: lint
 	$(BIN)/pytest -q -n auto -m "not slow"
 
-test-slow: $(VENV)/test.installed
+test-slow: $(VENV)/test.installed $(ENVIRONMENTS:%=.venv-%/installed)
 	$(BIN)/pytest -q -m slow
 
 lint: $(VENV)/test.installed
@@ -31,4 +33,10 @@ $(VENV)/core.installed: pyproject.toml
 
 $(VENV)/test.installed: $(VENV)/core.installed
 	$(BIN)/pip install -q --group test -e ".[hf,s3,gcs,http,ray]"
+	touch $@
+
+.venv-%/installed: tests/environments/%.txt tests/environments/%.no-deps.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e . -r tests/environments/$*.txt
+	$(@D)/bin/pip install -q --no-deps -r tests/environments/$*.no-deps.txt
 	touch $@

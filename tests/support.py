@@ -83,3 +83,10 @@ def processes_marked(mark):
             if process.environ().get("PREBAKE_TEST_MARK") == str(mark) and process.pid != os.getpid():
                 found.append(process)
     return found
+
+
+def python_of(environment):
+    """The interpreter of one of the environments in tests/environments/."""
+    if not (ROOT / f".venv-{environment}/installed").exists():
+        missing(f"the {environment} environment is not installed: run make test-slow")
+    return ROOT / f".venv-{environment}/bin/python"

@@ -27,7 +27,8 @@ def test_documents_have_the_reference_ids_in_input_order(tmp_path):
     write_jsonl(tmp_path / "more.jsonl", third)
     recipe = tmp_path / "recipe.yaml"
     recipe.write_text(
-        f"tokenizer: {GPT2}\nunit_size: 20kB\nsources:\n- {{name: web, paths: [web]}}\n- {{name: more, paths: ['m*.jsonl']}}"
+        f"tokenizer: {GPT2}\nunit_size: 20kB\nsources:\n"
+        "- {name: web, paths: [web]}\n- {name: more, paths: ['m*.jsonl']}"
     )
     data = prebake.prepare(recipe, tmp_path / "out")
     expected = gpt2_ids(first + second + third)

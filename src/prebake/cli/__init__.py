@@ -1,6 +1,7 @@
 """The `prebake` command. Each subcommand is a module with `add_arguments` and `run`, which imports what it needs."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -33,6 +34,8 @@ class _Warnings(logging.Handler):
 def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("prebake").handlers = [_Warnings()]
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads slow NumPy's import, and nothing uses them
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that knows no Unicode
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

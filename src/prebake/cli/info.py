@@ -35,7 +35,8 @@ def _overview(info: dict[str, Any]) -> list[str]:
         "tokenizer": f"{info['tokenizer']} ({info['vocab_size']:,} ids)",
         "documents": f"{info['documents']:,}",
         "tokens": f"{info['tokens']:,} ({info['trained_tokens']:,} trained)",
-        "rows": f"{info['rows']:,} of {settings['seq_len']:,} tokens, {settings['packing']}, {info['padding']:.2%} padding",
+        "rows": f"{info['rows']:,} of {settings['seq_len']:,} tokens ({settings['packing']})",
+        "padding": f"{info['padding']:.2%}",
     }
     if "steps" in info:
         lines["steps"] = (

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--retokenize",
         action="store_true",
-        help="also tokenize the inputs again with the reference, and compare every id; this runs the recipe's transforms",
+        help="also compare every id with the reference tokenizer's; this reads the inputs and runs their transforms",
     )
     parser.add_argument("--workers", type=positive, metavar="N", help="worker processes (one for each usable core)")
 

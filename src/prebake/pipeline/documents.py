@@ -1,6 +1,7 @@
 """A unit's records as the arrays of its shard."""
 
 from collections import Counter
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +64,7 @@ def _splits(
 ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """Each document draws a lot from its own ids, so that duplicates share a split and a split never moves."""
     ids, bounds = tokens.data, offsets.tolist()
-    hashes = [xxhash.xxh3_64_intdigest(ids[start:stop]) for start, stop in zip(bounds, bounds[1:], strict=False)]
+    hashes = [xxhash.xxh3_64_intdigest(ids[start:stop]) for start, stop in pairwise(bounds)]
     lots = (np.array(hashes, np.uint64) >> np.uint64(11)) / 2**53
     held_out = lots < source.validation
     trained = ~held_out if source.train is None else ~held_out & (lots >= 1 - source.train)

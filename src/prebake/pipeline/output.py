@@ -180,7 +180,7 @@ def reject_lines(folder: Folder, source: str, unit: Built, known: KnownLines | N
         if known is None and origin.first is None:
             place = {"from_byte": origin.start, origin.noun: reject.number + 1}
         else:
-            place = {origin.noun: number_in_file(origin, reject.number, known or {})}
+            place = {origin.noun: number_in_file(origin, reject.number, known)}
         yield msgspec.json.encode({"source": source, "file": origin.url, **place, "reason": reject.cause}) + b"\n"
 
 

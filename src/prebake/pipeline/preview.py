@@ -9,16 +9,26 @@ from numpy.typing import NDArray
 
 from prebake.errors import DataError
 from prebake.pipeline.build import Builder
+from prebake.pipeline.inputs import find_inputs
 from prebake.pipeline.output import nothing_usable
-from prebake.pipeline.plan import Plan, first_units
+from prebake.pipeline.plan import Plan, announce, first_units, make_plan
 from prebake.pipeline.rejects import Rejected, explain
-from prebake.recipe.schema import Split
+from prebake.recipe.schema import Recipe, Split
+
+Previewed = Iterator[tuple[NDArray[np.uint32], NDArray[np.bool_]]]
 
 
-def preview(
-    plan: Plan, builder: Builder, number: int, split: Split
-) -> Iterator[tuple[NDArray[np.uint32], NDArray[np.bool_]]]:
-    """A source's ids and loss masks."""
+def preview(recipe: Recipe, split: Split) -> tuple[bytes, dict[str, Previewed]]:
+    """The tokenizer.json, and for each source the ids and loss masks of its documents, made as they are asked for."""
+    inputs = find_inputs(recipe)
+    plan = make_plan(inputs)
+    announce(inputs, plan)
+    builder = Builder(plan.job, output="")
+    sources = {source.name: _documents(plan, builder, number, split) for number, source in enumerate(recipe.sources)}
+    return inputs.tokenizer.files["tokenizer.json"], sources
+
+
+def _documents(plan: Plan, builder: Builder, number: int, split: Split) -> Previewed:
     source = plan.job.recipe.sources[number]
     skips: Counter[str] = Counter()
     usable = False

@@ -18,18 +18,18 @@ class Rejected(Exception):
         self.reject = reject
 
 
-def number_in_file(origin: sources.Origin, number: int, known: KnownLines) -> int:
+def number_in_file(origin: sources.Origin, number: int, known: KnownLines | None) -> int:
     if origin.first is not None:
         return origin.first + number
-    before = known.get((files.redact(origin.url), origin.start))
+    before = (known or {}).get((files.redact(origin.url), origin.start))
     return 1 + number + (sources.lines_before(origin.url, origin.start) if before is None else before)
 
 
-def place_of(origin: sources.Origin, number: int, known: KnownLines = {}) -> str:
+def place_of(origin: sources.Origin, number: int, known: KnownLines | None = None) -> str:
     return f"{files.display(origin.url)}, {origin.noun} {number_in_file(origin, number, known)}"
 
 
-def explain(rejected: Rejected, known: KnownLines = {}, *, offer_skip: bool = True) -> str:
+def explain(rejected: Rejected, known: KnownLines | None = None, *, offer_skip: bool = True) -> str:
     reject = rejected.reject
     offer = ", or pass --on-error skip to set such records aside" if offer_skip else ""
     return f"{place_of(rejected.origin, reject.number, known)}: {reject.cause}.\n{reject.way_out}{offer}."

@@ -1,0 +1,86 @@
+"""What the benchmarks share: timing whole processes, and printing tables."""
+
+import argparse
+import contextlib
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PREBAKE = [str(Path(sys.executable).with_name("prebake"))]
+PEERS = [sys.executable, str(Path(__file__).with_name("peers.py"))]
+
+
+class Measured(NamedTuple):
+    seconds: float
+    memory: float  # MB: the peak of the resident memory of all its processes together
+    disk: float  # MB
+    output: str
+
+
+def options(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--work", type=Path, default=Path("out/benchmarks"), help="the folder of make_corpus.py")
+    return parser
+
+
+def measure(command, out=None, runs=1):
+    """The median of some runs. `out` is emptied before each, and left as the last one wrote it."""
+    results = []
+    for _ in range(runs):
+        if out:
+            shutil.rmtree(out, ignore_errors=True)
+        seconds, memory, output = _run([str(word) for word in command])
+        disk = sum(path.stat().st_size for path in out.rglob("*") if path.is_file()) if out else 0
+        results.append(Measured(seconds, memory / 1e6, disk / 1e6, output))
+    return statistics.median_low(results)
+
+
+def _run(command):
+    peak, ended = 0, threading.Event()
+
+    def watch():
+        nonlocal peak
+        while not ended.wait(0.2):
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(member.memory_info().rss for member in [process, *process.children(True)]))
+
+    with tempfile.TemporaryFile("w+") as said:
+        start = time.perf_counter()
+        process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=said, text=True)
+        threading.Thread(target=watch).start()
+        output, _ = process.communicate()
+        seconds = time.perf_counter() - start
+        ended.set()
+        if process.returncode:
+            said.seek(0)
+            sys.exit(f"{' '.join(command)} failed:\n{said.read()[-3000:]}")
+    return seconds, peak, output
+
+
+def table(*titles):
+    print(f"\n| {' | '.join(titles)} |\n|{'---|' * len(titles)}", flush=True)
+
+
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def repeated(work, times):
+    """The corpus so many times over. Each copy's texts get a prefix, so that no shard can be reused."""
+    path = work / f"corpus-x{times}.jsonl"
+    if not path.exists():
+        corpus = (work / "corpus.jsonl").read_bytes()
+        with path.open("wb") as file:
+            for copy in range(times):
+                file.write(corpus.replace(b'{"text": "', b'{"text": "%d ' % copy))
+    return path

@@ -1,0 +1,56 @@
+"""Preparing text, as whole processes, beside `datasets` and datatrove."""
+
+import gzip
+import json
+import shutil
+
+import zstandard
+from measure import GPT2, PEERS, PREBAKE, SMOL, measure, options, repeated, row, table
+
+
+def main():
+    parser = options(__doc__)
+    parser.add_argument("--tokenizer", action="append", default=[], help="a further one: a hub name or a folder")
+    parser.add_argument("--quick", action="store_true", help="the peers only for GPT-2 on JSONL")
+    arguments = parser.parse_args()
+    work = arguments.work.resolve()
+    corpus, out = work / "corpus.jsonl", work / "scratch"
+    for suffix, compress in ((".gz", lambda data: gzip.compress(data, 6)), (".zst", zstandard.compress)):
+        if not (path := work / f"corpus.jsonl{suffix}").exists():
+            path.write_bytes(compress(corpus.read_bytes()))
+
+    def prepare(path, tokenizer):
+        return [*PREBAKE, "prepare", path, "--tokenizer", tokenizer, "-o", out]
+
+    jobs = [(corpus.name, name) for name in (GPT2, SMOL, *arguments.tokenizer)]
+    jobs += [(name, GPT2) for name in ("corpus.parquet", "corpus.jsonl.gz", "corpus.jsonl.zst")]
+    table("Input", "Tokenizer", "prebake", "`datasets`", "datatrove")
+    first = {}
+    for name, tokenizer in jobs:
+        results = {"prebake": measure(prepare(work / name, tokenizer), out, runs=5)}
+        for peer in () if arguments.quick and first else ("run_clm", "datatrove"):
+            results[peer] = measure([*PEERS, peer, work / name, tokenizer, out], out)
+        ours, *peers = (result.seconds for result in results.values())
+        cells = [f"{seconds:.0f} s ({seconds / ours:.0f}×)" for seconds in peers]
+        row(name, tokenizer.rpartition("/")[2], f"{ours:.2f} s", *cells)
+        first = first or results
+
+    table("GPT-2, JSONL", "Seconds", "Memory, MB", "Disk, MB")
+    first["prebake, ten times the input"] = measure(prepare(repeated(work, 10), GPT2), out)
+    for name, result in first.items():
+        row(name, f"{result.seconds:.2f}", f"{result.memory:.0f}", f"{result.disk:.0f}")
+
+    ours = measure(prepare(corpus, GPT2), out, runs=5)
+    bare = sorted(float(measure([*PEERS, "bare_engine", corpus, GPT2, out]).output) for _ in range(5))[2]
+    info = measure([*PREBAKE, "info", out, "--json"], runs=5)
+    table("GPT-2, JSONL", "")
+    row("The bare engine", f"{bare:.2f} s; prebake takes {ours.seconds / bare:.2f} times as long")
+    row("Disk", f"{ours.disk * 1e6 / json.loads(info.output)['tokens']:.2f} bytes a token")
+    row("An unchanged rerun", f"{measure(prepare(corpus, GPT2), runs=5).seconds:.2f} s")
+    row("`prebake info`", f"{info.seconds:.2f} s")
+    row("`prebake --help`", f"{measure([*PREBAKE, '--help'], runs=5).seconds:.2f} s")
+    shutil.rmtree(out)
+
+
+if __name__ == "__main__":
+    main()

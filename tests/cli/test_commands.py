@@ -1,0 +1,200 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+from safetensors.numpy import load_file
+
+import prebake
+from prebake.cli import main
+from prebake.pipeline.once import Lease
+from prebake.store.manifest import encode_manifest, read_manifest
+from prebake.store.shard import write_shard
+from tests.support import GPT2, PREBAKE, dataset_files, gpt2_ids, ids_of, run, sentences, write_jsonl
+
+TEXTS = sentences(300)
+HEAVY = {"numpy", "pyarrow", "torch", "transformers", "tokenizers", "fastokens", "jinja2", "fsspec", "rich", "ray"}
+
+
+@pytest.fixture
+def command(capsys):
+    def call(*words):
+        status = main([str(word) for word in words])
+        return status, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def out(tmp_path, capsys):
+    prebake.prepare(write_jsonl(tmp_path / "d.jsonl", TEXTS), tmp_path / "out", tokenizer=GPT2, unit_size="20kB")
+    capsys.readouterr()
+    return tmp_path / "out"
+
+
+def imported_by(*words):
+    done = subprocess.run([sys.executable, "-X", "importtime", *map(str, words)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
+
+
+def test_each_command_imports_only_what_it_needs(tmp_path, out):
+    assert not HEAVY & imported_by("-c", "import prebake")
+    assert not HEAVY & imported_by("-m", "prebake", "--help")
+    assert not HEAVY & imported_by("-m", "prebake", "prepare", "--help")
+    assert HEAVY & imported_by("-m", "prebake", "info", out) == {"numpy"}
+    preparing = imported_by(
+        "-m", "prebake", "prepare", tmp_path / "d.jsonl", "--tokenizer", GPT2, "-o", tmp_path / "new"
+    )
+    assert not preparing & {"torch", "transformers", "pyarrow", "ray"}
+
+
+def test_results_go_to_stdout_and_progress_to_stderr(tmp_path, command):
+    path = write_jsonl(tmp_path / "d.jsonl", [*TEXTS, ""])
+    status, result, progress = command("prepare", path, "--tokenizer", GPT2, "-o", tmp_path / "out")
+    assert status == 0
+    for fact in ("documents  300", f"tokens     {sum(map(len, gpt2_ids(TEXTS))):,}", "1 (empty)", "fastokens"):
+        assert fact in result
+    assert "Reading" in progress
+    assert "\x1b" not in progress + result
+
+
+def test_a_terminal_gets_a_bar_with_rate_and_time_left(tmp_path):
+    ours, theirs = pty.openpty()
+    path = write_jsonl(tmp_path / "d.jsonl", TEXTS)
+    words = [*PREBAKE, "prepare", path, "--tokenizer", GPT2, "-o", tmp_path / "out"]
+    subprocess.run(words, stderr=theirs, env={**os.environ, "TERM": "xterm", "COLUMNS": "120"}, check=True)
+    shown = os.read(ours, 1 << 20).decode()
+    assert all(part in shown for part in ("━", "100%", "tokens/s", "left"))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "commands:"),
+        (["prepar"], 'Did you mean "prepare"'),
+        (["prepare", "d.jsonl", "--tokenizer", GPT2], "--output"),
+        (["prepare", "d.jsonl", "-o", "out"], "--tokenizer"),
+        (["prepare", "-o", "out", "--tokenizer", GPT2], "needs paths"),
+        (["prepare", "d.jsonl", "-o", "out", "--tokeniser", GPT2], 'Did you mean "--tokenizer"'),
+        (["prepare", "d.jsonl", "-o", "out", "--tokenizer", GPT2, "--seq-len", "long"], "seq_len"),
+        (["prepare", "d.jsonl", "-o", "out", "--tokenizer", GPT2, "--workers", "0"], "above 0"),
+        (["prepare", "d.jsonl", "-o", "out", "--tokenizer", GPT2, "--executor", "spark"], "local, ray"),
+        (["prepare", "recipe.yaml", "-o", "out"], "no such recipe"),
+    ],
+)
+def test_bad_usage_has_status_2_and_writes_nothing(tmp_path, monkeypatch, command, words, message):
+    monkeypatch.chdir(tmp_path)
+    status, result, said = command(*words)
+    assert (status, result) == (2, "")
+    assert message in said
+    assert not os.listdir(tmp_path)
+
+
+def test_info_reads_no_token(out, command):
+    for path in out.glob("shards/*"):
+        path.unlink()
+    status, result, _ = command("info", out, "--global-batch-size", 2, "--json")
+    info = json.loads(result)
+    assert (status, info["documents"], info["tokens"]) == (0, 300, sum(map(len, gpt2_ids(TEXTS))))
+    assert f"{info['tokens']:,}" in command("info", out)[1]
+
+
+def test_show_marks_the_trained_text_and_previews_write_nothing(tmp_path, command, monkeypatch):
+    path = write_jsonl(tmp_path / "d.jsonl", [{"prompt": "Mood \x1b[2J⟦:", "completion": " calm"}])
+    _, preview, _ = command("show", path, "--tokenizer", GPT2)
+    assert r"Mood \x1b[2J\u27e6:⟦ calm<|endoftext|>⟧" in preview
+    assert os.listdir(tmp_path) == ["d.jsonl"]
+    command("prepare", path, "--tokenizer", GPT2, "-o", tmp_path / "out")
+    assert command("show", tmp_path / "out")[1] == preview
+    (document,) = json.loads(command("show", tmp_path / "out", "--json")[1])
+    assert document["input_ids"] == gpt2_ids(["Mood \x1b[2J⟦: calm"])[0]
+    assert document["trained"] == [" calm<|endoftext|>"]
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert "\x1b[32m⟦ calm" in command("show", tmp_path / "out")[1]
+
+
+def test_verify_finds_a_flipped_bit_and_says_how_to_mend_it(tmp_path, out, command):
+    assert command("verify", out, "--retokenize")[0] == 0
+    shard = next(out.glob("shards/*"))
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    status, _, said = command("verify", out)
+    assert status == 1
+    assert f"{shard.name} is damaged" in said
+    shard.unlink()
+    command("prepare", tmp_path / "d.jsonl", "--tokenizer", GPT2, "-o", out, "--unit-size", "20kB")
+    assert shard.read_bytes() == whole
+
+
+def test_retokenize_finds_a_wrong_id_under_right_checksums(out, command):
+    manifest = read_manifest(str(out))
+    shard = manifest.sources[0].shards[1]
+    tensors = load_file(out / shard.path)
+    tensors["tokens"][tensors["offsets"][7] + 2] += 1
+    forged = write_shard(
+        str(out), shard.path, **tensors, mask=None, train_documents=shard.train.documents, replace=True
+    )
+    manifest.sources[0].shards[1] = forged
+    (out / "manifest.json").write_bytes(encode_manifest(manifest))
+    assert command("verify", out)[0] == 0
+    status, _, said = command("verify", out, "--retokenize")
+    assert status == 1
+    assert f"{shard.path}, document 7" in said
+
+
+def test_retokenize_tells_a_changed_input_from_a_wrong_id(tmp_path, out, command):
+    write_jsonl(tmp_path / "d.jsonl", TEXTS[::-1])
+    status, _, said = command("verify", out, "--retokenize")
+    assert status == 1
+    assert "has changed since" in said
+
+
+def test_clean_leaves_what_a_fresh_run_would_write_and_the_users_own(tmp_path, out, command):
+    path = write_jsonl(tmp_path / "d.jsonl", TEXTS[:200])
+    for folder in (out, tmp_path / "fresh"):
+        prebake.prepare(path, folder, tokenizer=GPT2, unit_size="20kB", seq_len=99)
+    (out / "shards/notes.txt").write_text("mine")
+    lease = Lease(str(out))
+    assert lease.take()
+    assert command("clean", out)[0] == 1
+    lease.release()
+    assert command("clean", out)[0] == 0
+    assert dataset_files(out) == {**dataset_files(tmp_path / "fresh"), "shards/notes.txt": b"mine"}
+    assert ids_of(prebake.open(out).documents()) == gpt2_ids(TEXTS[:200])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda text: text.replace(b'"prebake_format":1', b'"prebake_format":2'), "Upgrade prebake"),
+        (lambda text: text.replace(b'"end_id":50256', b'"end_id":50255'), "checksum is wrong"),
+        (lambda text: text[:100], "is damaged"),
+        (lambda _: b"\xff\x00", "is damaged"),
+        (lambda _: b"[]", "not prebake's"),
+    ],
+)
+def test_a_damaged_or_newer_manifest_gets_a_clear_error(out, command, spoil, message):
+    (out / "manifest.json").write_bytes(spoil((out / "manifest.json").read_bytes()))
+    status, _, said = command("info", out)
+    assert status == 1
+    assert message in said
+
+
+def test_a_cut_shard_is_an_error_when_read(out):
+    shard = next(out.glob("shards/*"))
+    shard.write_bytes(shard.read_bytes()[:-2])
+    with pytest.raises(prebake.StorageError, match=f"{shard.name} is damaged"):
+        list(prebake.open(out).documents())
+
+
+def test_opening_a_dataset_runs_no_transform(tmp_path):
+    (tmp_path / "step.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\ndef step(record): return record")
+    path = write_jsonl(tmp_path / "d.jsonl", ["one"])
+    run("prepare", path, "--tokenizer", GPT2, "--transform", "step:step", "-o", "out", cwd=tmp_path)
+    (tmp_path / "ran").unlink()
+    for name in ("info", "show", "verify", "clean"):
+        assert run(name, "out", cwd=tmp_path).returncode == 0
+    assert not (tmp_path / "ran").exists()
