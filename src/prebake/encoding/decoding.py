@@ -1,0 +1,50 @@
+"""A document back as text, in runs that are trained or not."""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from tokenizers import Tokenizer
+
+_CONTEXT = 8  # tokens; more than any character takes
+
+
+@functools.lru_cache(maxsize=2)
+def _load(tokenizer_json: bytes) -> Any:
+    return Tokenizer.from_str(tokenizer_json.decode())
+
+
+def marked_pieces(tokenizer_json: Any, ids: Iterable[int], mask: Iterable[bool] | None) -> list[tuple[str, bool]]:
+    """Runs of (text, trained) that join to the decoded document. Takes tokenizer.json's bytes, or a Tokenizer.
+
+    A character whose bytes lie on both sides of an edge goes with the later run.
+    """
+    tokenizer = _load(tokenizer_json) if isinstance(tokenizer_json, bytes) else tokenizer_json
+    numbers = [int(number) for number in ids]
+
+    def decode(start: int, stop: int) -> str:
+        return str(tokenizer.decode(numbers[start:stop], skip_special_tokens=False))
+
+    whole = decode(0, len(numbers))
+    pieces: list[tuple[str, bool]] = []
+    start = done = 0
+    for trained, run in itertools.groupby([True] * len(numbers) if mask is None else map(bool, mask)):
+        stop = start + sum(1 for _ in run)
+        # A run decodes differently alone (a leading space, half a character), so take it with what precedes it.
+        first = max(0, start - _CONTEXT)
+        added = decode(first, stop)[len(decode(first, start)) :]
+        if stop == len(numbers):
+            end = len(whole)
+        elif whole.startswith(added, done) and "\ufffd" not in added and "\ufffd" not in decode(first, start)[-1:]:
+            end = done + len(added)
+        else:
+            prefixes = (decode(0, stop - back) for back in range(min(4, stop)))
+            end = max(done, *(len(os.path.commonprefix([prefix, whole])) for prefix in prefixes))
+        if pieces and pieces[-1][1] == trained:
+            pieces[-1] = (pieces[-1][0] + whole[done:end], trained)
+        elif end > done:
+            pieces.append((whole[done:end], trained))
+        start, done = stop, end
+    return pieces
