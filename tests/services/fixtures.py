@@ -5,6 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.services.gcs import Gcs
+from tests.services.hub import Hub
 from tests.services.seaweed import BUCKET, find_program, s3_environment, seaweed
 from tests.services.web import Proxy, Static
 from tests.support import missing
@@ -52,3 +54,23 @@ def serve():
 def quick_retries(monkeypatch):
     """No pauses between attempts, in this process."""
     monkeypatch.setattr("prebake.files.remote.client.FIRST_PAUSE", 0.001)
+
+
+@pytest.fixture
+def gs(monkeypatch):
+    """An empty gs://bucket/prefix, on a stand-in that takes no credentials."""
+    with Gcs() as server:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+        yield "gs://bucket/prefix"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A stand-in for the hub. It serves no tokenizers: give those by path."""
+    with Hub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_TOKEN", "hf_standInToken123")
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        yield server

@@ -61,6 +61,10 @@ def reading(file: FileInfo) -> Iterator[None]:
 
 def read_range(file: FileInfo, start: int, stop: int) -> bytes:
     stop = min(stop, file.size)
+    if files.is_remote(file.url):  # a reader checks each reply against the stamp
+        with files.reader(file) as stream:
+            stream.seek(start)
+            return stream.read(max(stop - start, 0))
     data = files.read(file.url, start, stop) if start < stop else b""
     if len(data) < stop - start:
         raise _changed(file)

@@ -45,6 +45,9 @@ class Folder:
             self._open[stored.path] = file
         return file
 
+    def is_open(self, stored: Stored) -> bool:
+        return stored.path in self._open
+
     def open_path(self, path: str, expected: Stored | None = None) -> TensorFile:
         if path.startswith("/") or ".." in path:
             raise StorageError(f"{files.display(self.url)} is damaged: it lists {path!r}, which lies outside it.")

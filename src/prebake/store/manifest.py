@@ -69,10 +69,16 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return body + _SEAL % checksum_of(body).encode()
 
 
+def _is_sealed(data: bytes) -> bool:
+    return data[-_SEAL_SIZE:] == _SEAL % checksum_of(memoryview(data)[:-_SEAL_SIZE]).encode()
+
+
 def read_manifest(root: str) -> Manifest:
     url = files.join(root, MANIFEST)
     try:
         data = files.read(url)
+        for _ in range(2 if files.is_remote(url) else 0):  # it may have been damaged on the way
+            data = data if _is_sealed(data) else files.read(url)
     except FileNotFoundError:
         raise StorageError(_why_missing(root)) from None
     way_out = "Restore it from a copy, or run prebake prepare again, which reuses the shards."
@@ -83,7 +89,7 @@ def read_manifest(root: str) -> Manifest:
                 f"{files.display(root)} has format {version}, and this prebake reads formats up to {FORMAT_VERSION}.\n"
                 "Upgrade prebake to open it."
             )
-        if data[-_SEAL_SIZE:] != _SEAL % checksum_of(memoryview(data)[:-_SEAL_SIZE]).encode():
+        if not _is_sealed(data):
             raise StorageError(f"{files.display(url)} is damaged: its checksum is wrong.\n{way_out}")
         return msgspec.json.decode(data, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, BinaryIO, TypeVar, cast
 
@@ -95,7 +95,7 @@ class RemoteFiles:
         return _ask("read", url, lambda client: client.get(url, start, stop)).data
 
     def reader(self, file: FileInfo) -> BinaryIO:
-        pinned = _ask("read", file.url, lambda client: client.pin(file))
+        pinned = _pinned(file)
 
         def fetch(start: int, stop: int, client: Client) -> bytes:
             data, size, stamp = client.get(pinned.url, start, stop, file.stamp)
@@ -137,6 +137,11 @@ def at_commit(url: str) -> str:
     from prebake.files.remote.hub import HubClient
 
     return retried("read", url, lambda: HubClient().at_commit(url))
+
+
+@lru_cache(maxsize=256)
+def _pinned(file: FileInfo) -> FileInfo:
+    return _ask("read", file.url, lambda client: client.pin(file))
 
 
 def _put(url: str, body: bytes | str, replace: bool) -> None:

@@ -1,0 +1,175 @@
+"""A Hugging Face dataset's files, by config and split, chosen as the `datasets` library chooses them."""
+
+import posixpath
+import re
+from collections import Counter
+from fnmatch import fnmatchcase
+from typing import Any
+
+import msgspec
+import yaml
+
+from prebake import files
+from prebake.errors import DataError, UsageError, printable, suggestion
+from prebake.files import FileInfo
+from prebake.files.remote import at_commit
+from prebake.recipe.schema import Source
+from prebake.sources.names import label_of
+
+_NOT_DATA = ("README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_SHARDED = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+_SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
+_EDGE = "[-._ 0-9]"
+_IN_FOLDER_NAME = f"(?:^|/|{_EDGE})(?:%s)(?:{_EDGE}[^/]*)?/"
+_IN_FILE_NAME = f"(?:^|/|{_EDGE})(?:%s){_EDGE}[^/]*$"
+_PREFERRED = ("parquet", "arrow", "jsonl", "json", "csv", "tsv", "text")
+
+
+class _Split(msgspec.Struct):
+    split: str | int
+    path: str | list[str]
+
+
+class _Config(msgspec.Struct):
+    config_name: str | int | float
+    data_files: str | list[str | _Split] | dict[str, str | list[str]] | None = None
+    data_dir: str | None = None
+    default: bool = False
+
+    def patterns(self) -> dict[str, list[str]]:
+        """By split."""
+        written = self.data_files or []
+        if isinstance(written, dict):
+            written = [_Split(*item) for item in written.items()]
+        patterns: dict[str, list[str]] = {}
+        for item in [written] if isinstance(written, str) else written:
+            entry = _Split("train", item) if isinstance(item, str) else item
+            patterns.setdefault(str(entry.split), []).extend(
+                [entry.path] if isinstance(entry.path, str) else entry.path
+            )
+        return patterns
+
+
+def list_dataset(source: Source) -> list[FileInfo]:
+    """The addresses name a commit, and the stamps the content: a later commit keeps the stamp of a file it keeps."""
+    name = printable(source.dataset or "")
+    if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name):
+        raise UsageError(f'"{name}" is not the name of a Hugging Face dataset.\nWrite it like owner/name.')
+    revision = (source.revision or "main").replace("/", "%2F")
+    try:
+        root = at_commit(f"hf://datasets/{name}@{revision}")
+    except FileNotFoundError:
+        raise UsageError(
+            f'The hub has no dataset {name} with a revision "{source.revision or "main"}".\n'
+            "Check both; for a private dataset, set HF_TOKEN."
+        ) from None
+    config = _choose_config(_configs(root, name), source.config, name)
+    base = posixpath.normpath(f"/{config.data_dir or ''}").rstrip("/")
+    split, patterns = source.split or "train", config.patterns()
+    if patterns:
+        splits = {key: _matching(root, base, paths) if key == split else [] for key, paths in patterns.items()}
+    else:
+        splits = _splits_by_name(root + base, _readable(_matching(root, base, ["**"]), source))
+    place = f'{name}, config "{printable(str(config.config_name))}",'
+    if splits and split not in splits:
+        raise UsageError(f'{place} has no split "{split}". Set --split.\n{_choices(split, list(splits))}')
+    found = _readable(splits.get(split, []), source)
+    if not found:
+        raise DataError(
+            f'{place} has no files of a known format for the split "{split}"; loading scripts are not run.\n'
+            "Try --revision refs/convert/parquet, or give the files as hf://datasets/ paths."
+        )
+    formats = Counter(label_of(file.url).format for file in found)
+    form = source.format if source.format in formats else None
+    form = form or max(_PREFERRED, key=formats.__getitem__)
+    kept = {"jsonl", "json"} if form in ("jsonl", "json") else {form}
+    return [file for file in found if label_of(file.url).format in kept] or found
+
+
+def _configs(root: str, name: str) -> list[_Config]:
+    try:
+        card = files.read(f"{root}/README.md").decode("utf-8-sig", errors="replace")
+    except FileNotFoundError:
+        return []
+    header = re.match(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(?:\r?\n|$)", card, re.DOTALL)
+    try:
+        fields: Any = yaml.load(header[1], getattr(yaml, "CSafeLoader", yaml.SafeLoader)) if header else None
+        return msgspec.convert(fields.get("configs") or [], list[_Config]) if isinstance(fields, dict) else []
+    except (yaml.YAMLError, msgspec.ValidationError) as error:
+        raise DataError(
+            f"The configs in the card of {name} cannot be read: {printable(' '.join(str(error).split()))}.\n"
+            "Give the files as hf://datasets/ paths."
+        ) from None
+
+
+def _choose_config(configs: list[_Config], wanted: str | None, name: str) -> _Config:
+    known = {str(config.config_name): config for config in configs or [_Config("default")]}
+    if wanted is None:
+        defaults = [config for key, config in known.items() if config.default or key == "default" or len(known) == 1]
+        if len(defaults) == 1:
+            return defaults[0]
+        raise UsageError(f"{name} has several configs and no default. Set --config.\n{_choices('', list(known))}")
+    if wanted not in known:
+        raise UsageError(f'{name} has no config "{wanted}".\n{_choices(wanted, list(known))}')
+    return known[wanted]
+
+
+def _choices(word: str, known: list[str]) -> str:
+    nearest = suggestion(word, known)
+    listed = f"Choose from: {', '.join(known[:200])}{', ...' if len(known) > 200 else '.'}"
+    return printable(f"{nearest} {listed}" if nearest.endswith("?") else listed)
+
+
+def _matching(root: str, base: str, patterns: list[str]) -> list[FileInfo]:
+    found: dict[FileInfo, None] = {}
+    listings: dict[str, list[FileInfo]] = {}
+    for pattern in patterns:
+        parts = posixpath.normpath(f"{base}/{pattern}").strip("/").split("/")
+        # Only the folder that the pattern spells out is listed: a dataset may have 100,000 files in others.
+        fixed = next((i for i, part in enumerate(parts) if re.search(r"[*?\[]", part)), len(parts) - 1)
+        folder = "/".join((root, *parts[:fixed]))
+        if folder not in listings:
+            listings[folder] = files.walk(folder)
+        matches = [file for file in listings[folder] if _fits(file.url[len(folder) + 1 :].split("/"), parts[fixed:])]
+        if not matches and not re.search(r"[*?\[]", pattern):
+            raise DataError(
+                f"{root}: its card lists {printable(pattern)}, which is not there.\nChoose another revision or split."
+            )
+        found.update(dict.fromkeys(matches))
+    return list(found)
+
+
+def _fits(names: list[str], parts: list[str]) -> bool:
+    """Hidden files, __special folders and the card are matched only by a part that spells them out."""
+    if not names or not parts:
+        return not names and not parts
+    name, part = names[0], parts[0]
+    marks = (".", "__") if len(names) > 1 else (".",)
+    shy = any(name.startswith(mark) and not part.startswith(mark) for mark in marks)
+    shy = shy or (name in _NOT_DATA and name != part)
+    if part == "**":
+        return _fits(names, parts[1:]) or (not shy and (_fits(names[1:], parts) or _fits(names[1:], parts[1:])))
+    return not shy and fnmatchcase(name, part) and _fits(names[1:], parts[1:])
+
+
+def _readable(found: list[FileInfo], source: Source) -> list[FileInfo]:
+    data = [file for file in found if not file.url.lower().endswith((".md", ".rst", ".markdown", ".py"))]
+    return data if source.format else [file for file in data if any(label_of(file.url))]
+
+
+def _splits_by_name(folder: str, found: list[FileInfo]) -> dict[str, list[FileInfo]]:
+    paths = {file: file.url[len(folder) + 1 :] for file in found}
+    splits: dict[str, list[FileInfo]] = {}
+    for file, path in paths.items():
+        if match := _SHARDED.fullmatch(path):
+            splits.setdefault(match[1], []).append(file)
+    for rule in (_IN_FOLDER_NAME, _IN_FILE_NAME):
+        if not splits:
+            for split, words in _SPLIT_WORDS.items():
+                if named := [file for file, path in paths.items() if re.search(rule % words, path)]:
+                    splits[split] = named
+    return splits or ({"train": found} if found else {})
