@@ -124,7 +124,7 @@ class _Prober:
     def _tail(self, word: str, messages: list[Message], header: str) -> str:
         """What follows the last reply. Some templates add the generation prompt unasked."""
         tail = self._after(word, messages)
-        return tail.partition(header)[0] if header.strip() else tail
+        return tail.partition(header.strip())[0] if header else tail
 
     def _ending(self, tail: str) -> str:
         """The last stop token, or else the last token, with the tokens directly before it."""
