@@ -71,7 +71,8 @@ def pack_page(
             return Page(path, file.size, file.checksum, tuple(file.metadata["block_rows"]), file.metadata["counts"])
 
     counts: Counter[str] = Counter()
-    rows, segments = [], []
+    rows: list[Ints] = []
+    segments: list[Ints] = []
     for block in plan_blocks(shards, split, settings):
         block_rows, block_segments, block_counts = _pack_block(folder, block, split, settings, fine_tuning)
         block_rows[:, 0] += sum(map(len, segments))
@@ -117,9 +118,9 @@ class _Block:
     def trained(self, documents: Ints, start: Ints | int, stop: Ints | int) -> Ints:
         """How many tokens from `start` to `stop` of each of these documents the loss mask trains."""
         first = self._first[documents]
-        if self._trained_before is None:
-            return (first + stop) - (first + start)
-        return self._trained_before[first + stop] - self._trained_before[first + start]
+        ends = np.stack((first + start, first + stop))
+        trained: Ints = np.diff(ends if self._trained_before is None else self._trained_before[ends], axis=0)[0]
+        return trained
 
 
 def _pack_block(

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from prebake.errors import UsageError
+from prebake.errors import MissingFile, UsageError
 from prebake.loading.reading import FILLER, ReadPlan, count_tokens, plan_size
 from prebake.loading.rows import Rows
 from prebake.loading.state import load_state, save_state
 from prebake.order.arrays import Ints
 from prebake.recipe.values import positive_integer
-from prebake.store.folder import MissingFile
 from prebake.torch.batch import Batch, check_rows, make_batch
 from prebake.torch.prefetch import prefetched
 from prebake.torch.ranks import find_rank
