@@ -56,6 +56,7 @@ class Templates:
                 spec.stop,
                 source.response_marker,
                 source.instruction_marker,
+                source.train_on,
             )
         return self._compiled[choice]
 
