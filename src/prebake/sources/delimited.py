@@ -79,7 +79,7 @@ class Delimited(Parser, frozen=True):
             cells, stray_quote = split_cells(row.decode(), self.delimiter)
         except UnicodeDecodeError as error:
             return not_utf8(error)
-        if not any(cell.strip(" \t\x1a") for cell in cells):
+        if not "".join(cells).strip(" \t\x1a"):
             return None
         if row.strip() == b"```":  # a table pasted from Markdown; the opening fence counts as a title
             notes["closing code fence ignored"] += 1
@@ -92,8 +92,8 @@ class Delimited(Parser, frozen=True):
                 f"the row has {len(cells)} {'cell' if len(cells) == 1 else 'cells'} and the header has {width}",
                 f"Put quotes around cells that hold {self.delimiter[0]!r} or a line break, or set --delimiter",
             )
-        if width > 1 and (cells[0].lstrip("\ufeff"), *cells[1:]) == self.header:  # files joined with cat
-            notes["repeated header ignored"] += 1
+        if width > 1 and cells[1] == self.header[1] and (cells[0].lstrip("\ufeff"), *cells[1:]) == self.header:
+            notes["repeated header ignored"] += 1  # files joined with cat
             return None
         return dict(zip(self.header, cells, strict=False))
 

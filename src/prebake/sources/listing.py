@@ -4,6 +4,7 @@ import functools
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 import msgspec
@@ -16,7 +17,7 @@ from prebake.sources.clutter import is_hidden, is_housekeeping, is_prebake_folde
 from prebake.sources.stored import refusal
 
 _MAGIC = re.compile(r"[*?[]")
-_FEW = 16  # remote files that are looked up one by one; more are found in a listing
+_FEW = 16  # remote files of one folder that are looked up one by one; more are found in its listing
 
 
 class _SavedFile(msgspec.Struct):
@@ -100,8 +101,8 @@ def _matches(pattern: str, source: Source) -> list[FileInfo]:
     while _MAGIC.search(root) and not files.exists(root):
         root = root.rpartition("/")[0]
     matches = files.glob(glob.escape(root) + pattern[len(root) :])
-    walked = files.walk(root) if len(matches) > _FEW and files.is_remote(root) else []
-    known = {file.url: file for file in walked}
+    parents = Counter(match.rpartition("/")[0] for match in matches if files.is_remote(match))
+    known = {file.url: file for parent, count in parents.items() if count > _FEW for file in files.walk(parent)}
     found: dict[str, FileInfo] = {}
     in_folders = False
     for match in matches:
