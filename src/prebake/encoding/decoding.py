@@ -41,7 +41,7 @@ def marked_pieces(tokenizer_json: Any, ids: Iterable[int], mask: Iterable[bool] 
             end = done + len(added)
         else:
             prefixes = (decode(0, stop - back) for back in range(min(4, stop)))
-            end = max(done, *(len(os.path.commonprefix([prefix, whole])) for prefix in prefixes))
+            end = max(done, *(len(os.path.commonprefix([prefix, whole])) for prefix in prefixes))  # noqa: RUF071
         if pieces and pieces[-1][1] == trained:
             pieces[-1] = (pieces[-1][0] + whole[done:end], trained)
         elif end > done:

@@ -46,10 +46,9 @@ def recognise(source: Source, sample: Iterable[Record], spec: TokenizerSpec, cod
         if setting := getattr(source, name):
             Field(setting, name, {})  # a mistake in a template is no fault of a record
     records = list(itertools.islice(_transformed(source, sample, spec, code), _ENOUGH))
-    if not records:  # there is nothing to go by; the counts will say why
-        records = [{"text": "", "messages": [], "prompt": "", "completion": "", "instruction": "", "output": ""}]
-        records[0].update({"input_ids": []} if kinds == ["tokens"] else {})
+    if not records:  # nothing to go by: take the usual columns, and let the run say what became of the records
         kinds = kinds[:1]
+        records = [{getattr(source, name) or name: "" for name in _SETTINGS[kinds[0]]}]
     found = _first_fit(source, kinds, records)
     chats = found.kind == "chat" or (found.kind == "completion" and _has_messages(found, records))
     templates = Templates(found, spec)
@@ -157,10 +156,10 @@ def _fit(source: Source, kinds: list[Kind], record: Record) -> Source:
     ]
     for kind, settings in choices:
         if kind in kinds and settings:
-            if settings is other_pair and text and fold(text) == "text" and text_kind in kinds:
+            if other_pair and settings is other_pair and text and fold(text) == "text" and text_kind in kinds:
                 raise BadRecord(
-                    f'this record could be text ("{text}") or a prompt and a completion ({listing(settings.values())})',
-                    f"Choose with --text {text}, or --prompt {settings['prompt']} --completion {settings['completion']}",
+                    f'this record could be text ("{text}") or a prompt and a completion ({listing(other_pair.values())})',
+                    "Choose with --text {}, or --prompt {} --completion {}".format(text, *other_pair.values()),
                 )
             found = replace(source, kind=kind, **settings)
             _check_columns(found, source, record)

@@ -101,7 +101,7 @@ def _gather(name: str, found: dict[str, bytes], end_token: str | None) -> Tokeni
     for role in ("bos_token", "eos_token", "pad_token"):
         if role not in roles and role not in config:  # an explicit null says that there is none
             by_id = spelled(model.get(f"{role}_id", generation.get(f"{role}_id")))
-            roles.update({role: token for token in by_id[:1]})
+            roles.update(zip([role], by_id, strict=False))
     own_end = roles.get("eos_token") or next(iter(spelled(trailing)), None)
     end = end_token or config.get(_END) or own_end
     if end not in ids:

@@ -71,7 +71,7 @@ def _from_object(tokenizer: Any) -> tuple[str, dict[str, bytes]]:
     main = json.loads(backend.to_str())
     main.update(truncation=None, padding=None)  # transformers leaves here whatever its last call asked for
     roles = getattr(tokenizer, "special_tokens_map", {})
-    config = {role: str(token) for role, token in roles.items() if role.endswith("_token")}
+    config: dict[str, Any] = {role: str(token) for role, token in roles.items() if role.endswith("_token")}
     config["chat_template"] = getattr(tokenizer, "chat_template", None)
     found = {MAIN: json.dumps(main, ensure_ascii=False).encode(), "tokenizer_config.json": json.dumps(config).encode()}
     return getattr(tokenizer, "name_or_path", None) or type(tokenizer).__name__, found
