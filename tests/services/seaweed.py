@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 KEY_ID = "PREBAKETESTKEYID"
 SECRET = "prebake-test-secret-0123456789"
@@ -81,6 +82,9 @@ def seaweed(program, folder):
     finally:
         server.kill()
         server.wait()
+        for port in ports.values():  # it puts these there, whatever it is told
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink(missing_ok=True)
 
 
 def _wait_until_writable(server, endpoint, log):

@@ -19,13 +19,14 @@ from prebake.sources.names import label_of
 _NOT_DATA = ("README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 _SHARDED = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|dev|val",
-    "test": "test|testing|eval|evaluation",
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "dev", "val"),
+    "test": ("test", "testing", "eval", "evaluation"),
 }
 _EDGE = "[-._ 0-9]"
-_IN_FOLDER_NAME = f"(?:^|/|{_EDGE})(?:%s)(?:{_EDGE}[^/]*)?/"
-_IN_FILE_NAME = f"(?:^|/|{_EDGE})(?:%s){_EDGE}[^/]*$"
+_IN_FOLDER_NAME = tuple(f"{before}%s{after}/" for before in ("(?:^|/)", _EDGE) for after in ("", f"{_EDGE}[^/]*"))
+_IN_FILE_NAME = tuple(f"{before}%s{_EDGE}[^/]*$" for before in ("(?:^|/)", _EDGE))
+_WILDCARD = re.compile(r"[*?\[]")
 _PREFERRED = ("parquet", "arrow", "jsonl", "json", "csv", "tsv", "text")
 
 
@@ -83,8 +84,8 @@ def list_dataset(source: Source) -> list[FileInfo]:
             f'{place} has no files of a known format for the split "{split}"; loading scripts are not run.\n'
             "Try --revision refs/convert/parquet, or give the files as hf://datasets/ paths."
         )
-    formats = Counter(label_of(file.url).format for file in found)
-    form = source.format if source.format in formats else None
+    formats: Counter[str | None] = Counter(label_of(file.url).format for file in found)
+    form: str | None = source.format if source.format in formats else None
     form = form or max(_PREFERRED, key=formats.__getitem__)
     kept = {"jsonl", "json"} if form in ("jsonl", "json") else {form}
     return [file for file in found if label_of(file.url).format in kept] or found
@@ -130,12 +131,12 @@ def _matching(root: str, base: str, patterns: list[str]) -> list[FileInfo]:
     for pattern in patterns:
         parts = posixpath.normpath(f"{base}/{pattern}").strip("/").split("/")
         # Only the folder that the pattern spells out is listed: a dataset may have 100,000 files in others.
-        fixed = next((i for i, part in enumerate(parts) if re.search(r"[*?\[]", part)), len(parts) - 1)
+        fixed = next((i for i, part in enumerate(parts) if _WILDCARD.search(part)), len(parts) - 1)
         folder = "/".join((root, *parts[:fixed]))
         if folder not in listings:
             listings[folder] = files.walk(folder)
         matches = [file for file in listings[folder] if _fits(file.url[len(folder) + 1 :].split("/"), parts[fixed:])]
-        if not matches and not re.search(r"[*?\[]", pattern):
+        if not matches and not _WILDCARD.search(pattern):
             raise DataError(
                 f"{root}: its card lists {printable(pattern)}, which is not there.\nChoose another revision or split."
             )
@@ -167,9 +168,10 @@ def _splits_by_name(folder: str, found: list[FileInfo]) -> dict[str, list[FileIn
     for file, path in paths.items():
         if match := _SHARDED.fullmatch(path):
             splits.setdefault(match[1], []).append(file)
-    for rule in (_IN_FOLDER_NAME, _IN_FILE_NAME):
+    for rules in (_IN_FOLDER_NAME, _IN_FILE_NAME):
         if not splits:
             for split, words in _SPLIT_WORDS.items():
-                if named := [file for file, path in paths.items() if re.search(rule % words, path)]:
-                    splits[split] = named
+                searches = [re.compile(rule % word).search for word in words for rule in rules]
+                if named := [file for search in searches for file, path in paths.items() if search(path)]:
+                    splits[split] = list(dict.fromkeys(named))
     return splits or ({"train": found} if found else {})

@@ -39,7 +39,7 @@ class ChunkCache:
         self.folder = folder or machine_cache()
         self.limit = limit or 20 * 10**9
         self._root = os.path.join(self.folder, "prebake-chunks")  # nothing outside it is ever deleted
-        self._checked: dict[str, tuple[int, int, int]] = {}  # key -> the copy that this process has hashed
+        self._checked: dict[str, tuple[int, int, int] | None] = {}  # each key seen here -> the copy that was hashed
         self._bytes_read = self._bytes_again = 0
         self._warned: set[str] = set()
 
@@ -61,9 +61,8 @@ class ChunkCache:
             if self._checked.get(key) == copy:
                 data = os.pread(descriptor, (status.st_size if stop is None else stop) - start, start)
             elif checksum_of(whole := os.pread(descriptor, status.st_size, 0)) == checksum:
-                if len(self._checked) >= _REMEMBERED:
-                    self._checked = {}
-                self._checked[key], data = copy, whole[start:stop]
+                self._remember(key, copy)
+                data = whole[start:stop]
             else:
                 os.unlink(self._path(key))
                 return None
@@ -80,6 +79,7 @@ class ChunkCache:
         temporary = self._path(f"{key}.{os.urandom(6).hex()}.part")
         if key in self._checked:
             self._count_again(len(data))
+        self._remember(key, None)
         try:
             os.makedirs(os.path.dirname(temporary), exist_ok=True)
             self._make_room(len(data))
@@ -119,6 +119,11 @@ class ChunkCache:
 
     def count_read(self, size: int) -> None:
         self._bytes_read += size
+
+    def _remember(self, key: str, copy: tuple[int, int, int] | None) -> None:
+        if len(self._checked) >= _REMEMBERED:
+            self._checked = {}
+        self._checked[key] = copy
 
     def _count_again(self, size: int) -> None:
         # A later epoch downloads about as much again as it reads. Thrashing downloads many times that.

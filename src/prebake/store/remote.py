@@ -125,22 +125,29 @@ class RemoteTensorFile(TensorFile):
         for number in numbers:
             base = self.data_start + number * CHUNK
             start, stop = max(offset - base, 0), min(offset + size - base, CHUNK)
-            while number not in fetched:
+            if number not in fetched:
                 ahead = range(number, min(number + _LONGEST_RUN, numbers.stop))
                 if not self._cache:
                     fetched = self._download(ahead)
                 elif part := self._cache.read(self._key(number), self.metadata["chunks"][number], start, stop):
                     parts.append(part)
-                    break
-                elif self.is_cached(number):  # a damaged or unreadable copy, which could not be removed
-                    fetched = self._download(range(number, number + 1))
+                    continue
                 else:
-                    fetched |= self.fetch_chunks(ahead)
-                    if number not in fetched:
-                        time.sleep(_POLL)
-            else:
-                parts.append(fetched.pop(number)[start:stop])
+                    fetched |= self._await(ahead)
+            parts.append(fetched.pop(number)[start:stop])
         return b"".join(parts)
+
+    def _await(self, run: range) -> dict[int, bytes]:
+        """The first chunk of a run, from whoever downloads it, and the others that came with it."""
+        assert self._cache is not None
+        first, fetched = run.start, self.fetch_chunks(run)
+        while first not in fetched and not self.is_cached(first):
+            time.sleep(_POLL)
+            fetched |= self.fetch_chunks([first])
+        if first in fetched:
+            return fetched
+        cached = self._cache.read(self._key(first), self.metadata["chunks"][first])
+        return fetched | ({first: cached} if cached else self._download(run[:1]))
 
     def _download(self, run: range) -> dict[int, bytes]:
         """These chunks, and any others that the server sends along."""
@@ -149,11 +156,11 @@ class RemoteTensorFile(TensorFile):
         for _ in range(_DOWNLOADS):
             offset, data = self._request(start, stop)
             chunks |= self._sound_chunks(offset, data)
-            if (bad := next((number for number in run if number not in chunks), None)) is None:
+            if not (bad := [number for number in run if number not in chunks]):
                 return chunks
         if offset + len(data) < stop:
             raise self.damaged("it is cut short")
-        raise self.damaged(f"the data after byte {self.data_start + bad * CHUNK} has a wrong checksum")
+        raise self.damaged(f"the data after byte {self.data_start + bad[0] * CHUNK} has a wrong checksum")
 
     def _request(self, start: int, stop: int) -> tuple[int, bytes]:
         offset, data = read_around(self.url, start, stop)

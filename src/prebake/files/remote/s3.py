@@ -46,7 +46,7 @@ class S3Client(Client):
 
     def get(self, url: str, start: int, stop: int | None, stamp: str | None = None) -> Reply:
         try:
-            reply = self._call("get_object", url, expect=(416,), **client.range_header(start, stop))
+            reply = self._call("get_object", url, (416,), **client.range_header(start, stop))
         except _Status:
             return Reply(b"")
         return client.ranged(reply["Body"], reply.get("ContentRange"), start, stop, _stamp(reply))
