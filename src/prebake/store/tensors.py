@@ -88,7 +88,8 @@ class TensorFile:
         """A read-only slice along a tensor's first axis."""
         dtype, shape, offset, stride = self.tensors[name]
         size = ((shape[0] if stop is None else stop) - start) * stride
-        return np.frombuffer(self.read_bytes(offset + start * stride, size), dtype).reshape(-1, *shape[1:])
+        flat = np.frombuffer(self.read_bytes(offset + start * stride, size), dtype)
+        return flat if len(shape) == 1 else flat.reshape(-1, *shape[1:])
 
     def read_bytes(self, offset: int, size: int) -> bytes:
         try:
@@ -138,8 +139,11 @@ def missing(url: str) -> MissingFile:
 class _Descriptor:
     def __init__(self, path: str) -> None:
         self.number = -1
-        with explained("read", path):
+        try:  # a shuffled read reopens files often, and entering `explained` costs more than opening one
             self.number = os.open(path, os.O_RDONLY)
+        except OSError:
+            with explained("read", path):
+                raise
 
     def __del__(self, close: Any = os.close) -> None:
         if self.number >= 0:
