@@ -158,7 +158,7 @@ def _fit(source: Source, kinds: list[Kind], record: Record) -> Source:
         if kind in kinds and settings:
             if other_pair and settings is other_pair and text and fold(text) == "text" and text_kind in kinds:
                 raise BadRecord(
-                    f'this record could be text ("{text}") or a prompt and a completion ({listing(other_pair.values())})',
+                    f'this record could be text ("{text}") or prompt and completion ({listing(other_pair.values())})',
                     "Choose with --text {}, or --prompt {} --completion {}".format(text, *other_pair.values()),
                 )
             found = replace(source, kind=kind, **settings)
