@@ -19,7 +19,7 @@ from prebake.store.layout import PAGE_BLOCKS, layout_key, pack_page
 from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, encode_manifest
 from prebake.store.shard import shard_path, write_shard
 
-SHARD_DOCUMENTS = 2800  # about what 8 MiB of web text holds, at 700 tokens each
+SHARD_DOCUMENTS = 1400  # about what 4 MiB of web text holds, at 700 tokens each
 BATCH_SIZE = 256
 SEEK = f"""
 import json, sys, time

@@ -20,39 +20,36 @@ def speed(make_batches, limit):
     runs = []
     for _ in range(5):
         start = time.perf_counter()
-        tokens = sum(batch["labels"].numel() for batch in islice(make_batches(), limit))
+        tokens = sum(batch["input_ids"].numel() for batch in islice(make_batches(), limit))
         runs.append(tokens / (time.perf_counter() - start) / 1e6)
     return statistics.median(runs)
 
 
 def arrow_rows(data, path):
-    """The same tokens as the blocks that run_clm.py leaves, memory-mapped. Ids alone: the least that it could read."""
+    """The same tokens, memory-mapped, in the columns and types that run_clm.py leaves."""
     if not path.exists():
         rows = data.rows(packing="concat", shuffle=False)
-        schema = pa.schema({"input_ids": pa.list_(pa.int32())})
+        types = {"input_ids": pa.int32(), "attention_mask": pa.int8(), "labels": pa.int64()}
+        schema = pa.schema({name: pa.list_(kind) for name, kind in types.items()})
         with pa.ipc.new_stream(str(path.with_suffix(".new")), schema) as writer:
             for start in range(0, len(rows), 1000):
-                whole = [r["input_ids"] for r in rows[start : start + 1000] if len(r["input_ids"]) == SEQ_LEN]
-                writer.write_table(pa.table({"input_ids": [ids.astype(np.int32) for ids in whole]}, schema))
+                ids = [r["input_ids"] for r in rows[start : start + 1000] if len(r["input_ids"]) == SEQ_LEN]
+                writer.write_table(pa.table([ids, [np.ones(SEQ_LEN, np.int8)] * len(ids), ids], schema=schema))
         path.with_suffix(".new").replace(path)
     return datasets.Dataset.from_file(str(path)).with_format("torch")
 
 
-def collate(rows):
-    input_ids = torch.stack([r["input_ids"] for r in rows])
-    return {
-        "input_ids": input_ids,
-        "labels": input_ids.clone(),
-        "position_ids": torch.arange(SEQ_LEN).expand_as(input_ids),
-    }
+def peer_speed(rows, limit):
+    return speed(lambda: torch.utils.data.DataLoader(rows, BATCH_SIZE, shuffle=True), limit)
 
 
 def compare(work, times, limit):
     corpus = work / "corpus.jsonl" if times == 1 else repeated(work, times)
     data = prebake.prepare(corpus, work / f"loader-x{times}", tokenizer=GPT2, seq_len=SEQ_LEN)
     theirs = arrow_rows(data, work / f"loader-x{times}.arrow")
-    peer = speed(lambda: torch.utils.data.DataLoader(theirs, BATCH_SIZE, shuffle=True, collate_fn=collate), limit)
-    row(f"{times}x", "`datasets`", "", f"{peer:.1f}", "1.0")
+    peer, ids_alone = peer_speed(theirs, limit), peer_speed(theirs.select_columns("input_ids"), limit)
+    row(f"{times}x", "`datasets`, as `run_clm.py` leaves it", "", f"{peer:.1f}", "1.0")
+    row(f"{times}x", "`datasets`, ids alone", "", f"{ids_alone:.1f}", f"{ids_alone / peer:.1f}")
     for packing in ("concat", "best_fit"):
         rows, padding = data.rows(packing=packing, num_rows=limit * BATCH_SIZE), data.info(packing=packing)["padding"]
         ours = speed(lambda rows=rows: prebake.torch.Loader(rows, BATCH_SIZE), limit) * (1 - padding)

@@ -7,13 +7,11 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-import msgspec
-
 from prebake import files
 from prebake.errors import DataError, UsageError, suggestion
 from prebake.loading.documents import Document, Documents
 from prebake.loading.info import describe_layouts
-from prebake.loading.prepared import PreparedOrder
+from prebake.loading.prepared import PreparedOrder, validation_settings
 from prebake.loading.rows import Rows
 from prebake.recipe.schema import SPLITS, Split
 from prebake.recipe.values import parse_size, with_row_settings
@@ -81,10 +79,7 @@ class Dataset:
     ) -> PreparedOrder:
         settings = with_row_settings(self._manifest.rows, changes)
         if split == "validation":
-            # Scores must be comparable between runs. A sample is the start of one fixed shuffle.
-            sample = settings.num_rows if "num_rows" in changes else None
-            fixed = {"seed": 0, "shuffle_window": None, "epochs": 1, "mix_by": "tokens", "epoch_end": "all"}
-            settings = msgspec.structs.replace(settings, shuffle=bool(sample), num_rows=sample, **fixed)
+            settings = validation_settings(settings, settings.num_rows if "num_rows" in changes else None)
         return PreparedOrder(self._folder, self._manifest.tokenizer, sources, weights, split, settings)
 
     def _sources(self, name: str | None) -> list[SourceEntry]:

@@ -39,6 +39,12 @@ def order_settings(settings: RowSettings) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in ("epochs", "num_rows", "epoch_end")}
 
 
+def validation_settings(settings: RowSettings, sample: int | None) -> RowSettings:
+    """Scores must be comparable between runs. A sample is the start of one fixed shuffle."""
+    fixed = {"seed": 0, "shuffle_window": None, "epochs": 1, "mix_by": "tokens", "epoch_end": "all"}
+    return msgspec.structs.replace(settings, shuffle=bool(sample), num_rows=sample, **fixed)
+
+
 class PreparedOrder:
     """Without `weights`, every row of every source comes once an epoch."""
 
@@ -121,6 +127,18 @@ class PreparedOrder:
 
     def restore(self, ledger: Any) -> None:
         """A prepared dataset has all its counts already."""
+
+    def resized(self, num_rows: int) -> "PreparedOrder":
+        settings = msgspec.structs.replace(self.settings, num_rows=num_rows)
+        return PreparedOrder(self.folder, self.tokenizer, self.sources, self.weights, self.split, settings)
+
+    @property
+    def holds_out(self) -> bool:
+        return any(shard.validation.documents for source in self.sources for shard in source.shards)
+
+    def held_out(self) -> "PreparedOrder":
+        settings = validation_settings(self.settings, None)
+        return PreparedOrder(self.folder, self.tokenizer, self.sources, None, "validation", settings)
 
     def info(self, global_batch_size: int | None = None) -> dict[str, Any]:
         return describe(self, global_batch_size)

@@ -6,7 +6,7 @@ run of tokens, and a few array copies.
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from prebake.errors import MissingFile
 from prebake.loading.layout import Layout
 from prebake.order.arrays import Ints, offsets_of
+from prebake.store.shard import token_dtype
 
 if TYPE_CHECKING:
     from prebake.loading.rows import RowOrder
@@ -61,7 +62,8 @@ class ReadPlan:
     """Where the tokens of some rows lie. With `pad`, a segment of padding fills each row up to `seq_len`."""
 
     def __init__(self, order: "RowOrder", positions: Ints, pad: bool = False) -> None:
-        self._pad_id = order.tokenizer.pad_id
+        self._dtype = token_dtype(order.tokenizer.vocab_size)
+        self._pad = np.array(order.tokenizer.pad_id, self._dtype).tobytes()
         self._seq_len = order.settings.seq_len
         self._layouts, table = _segments(order, positions, pad)
         row, layout, shard, start, length, unlabelled = table.T
@@ -87,19 +89,22 @@ class ReadPlan:
             self._prefetch()
 
     def read(self, first_row: int, stop_row: int) -> Tokens:
-        parts: list[NDArray[Any]] = []
+        parts: list[bytes] = []  # joined and widened at once, which is much quicker than an array for each
         masks: list[tuple[int, int, int, NDArray[np.uint8]]] = []
         done = 0
         for layout, shard, start, stop in self._runs[self._first_run[first_row] : self._first_run[stop_row]]:
             if layout == _PADDING:
-                parts.append(_repeated(self._pad_id, self._seq_len)[:stop])
+                parts.append(self._pad * (stop - start))
             else:
                 file = self._layouts[layout].folder.open(self._layouts[layout].shards[shard])
-                parts.append(file.read("tokens", start, stop))
+                _, _, offset, width = file.tensors["tokens"]
+                if width != len(self._pad):
+                    raise file.damaged("its tokens do not have the width that the vocabulary calls for")
+                parts.append(file.read_bytes(offset + start * width, (stop - start) * width))
                 if "loss_mask" in file.tensors:
                     masks.append((done, start % 8, stop - start, file.read("loss_mask", start // 8, (stop + 7) // 8)))
             done += stop - start
-        input_ids = np.concatenate(parts, dtype=np.int64)
+        input_ids = np.frombuffer(b"".join(parts), self._dtype).astype(np.int64)
 
         labels = input_ids.copy()
         base = self._row_offsets[first_row]
@@ -164,8 +169,3 @@ def _apply_masks(labels: Ints, masks: list[tuple[int, int, int, NDArray[np.uint8
 @functools.lru_cache(maxsize=4)
 def _counting(length: int) -> Ints:
     return np.arange(length, dtype=np.int64)
-
-
-@functools.lru_cache(maxsize=4)
-def _repeated(value: int, length: int) -> Ints:
-    return np.full(length, value, np.int64)

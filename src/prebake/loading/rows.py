@@ -47,6 +47,16 @@ class RowOrder(Protocol):
 
     def restore(self, ledger: Any) -> None: ...
 
+    def resized(self, num_rows: int) -> "RowOrder":
+        """The same order with another end, for a reader of its own."""
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the sources have validation rows. Builds nothing."""
+
+    def held_out(self) -> "RowOrder":
+        """The validation rows of the same sources, packed alike."""
+
     def info(self, global_batch_size: int | None = None) -> dict[str, Any]: ...
 
 

@@ -1,11 +1,11 @@
 """The one function of the pipeline: a unit of input becomes one immutable shard."""
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 
 import msgspec
-import numpy as np
 
 from prebake import encoding, files, sources
 from prebake.errors import StorageError
@@ -17,7 +17,7 @@ from prebake.store import layout
 from prebake.store.folder import WORK, Folder
 from prebake.store.hashing import canonical, key_of
 from prebake.store.manifest import Page
-from prebake.store.shard import Shard, describe_shard, read_rejects, shard_path, write_shard
+from prebake.store.shard import Shard, describe_shard, read_rejects, shard_path, token_dtype, write_shard
 
 RECEIPTS = f"{WORK}/receipts"
 
@@ -67,7 +67,7 @@ class Builder:
         shard = write_shard(
             self.folder.url,
             path,
-            tokens=documents.tokens.astype(np.uint16 if self.job.tokenizer.vocab_size <= 2**16 else np.uint32),
+            tokens=documents.tokens.astype(token_dtype(self.job.tokenizer.vocab_size)),
             offsets=documents.offsets,
             mask=documents.mask,
             train_documents=documents.train_documents,
@@ -94,7 +94,9 @@ class Builder:
 
     def receipt_name(self, work: Work) -> str:
         """The name holds the stamps of the task's files, so an edited file has no receipt and is hashed again."""
-        return key_of(self.job.keys[work.source], self.job.recipe.unit_size, work.task, work.units) + ".json"
+        # A hub file's stamp names its content, so a commit that leaves the file alone keeps its receipt.
+        task = re.sub(r'("hf://[^"@]+)@[0-9a-f]{40}/', r"\1/", canonical(work.task).decode())
+        return key_of(self.job.keys[work.source], self.job.recipe.unit_size, task, work.units) + ".json"
 
     def write_receipt(self, work: Work, built: list[Built]) -> None:
         kept = [msgspec.structs.replace(unit, reused=True) for unit in built]

@@ -41,6 +41,10 @@ class Reject(msgspec.Struct, frozen=True, array_like=True):
     way_out: str
 
 
+def token_dtype(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+
+
 def shard_path(key: str) -> str:
     return f"{SHARDS}/{key}.safetensors"
 

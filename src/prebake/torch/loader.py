@@ -38,7 +38,7 @@ class Loader:
         *,
         drop_last: bool | None = None,
         flatten: bool = False,
-        prefetch: int = 16,
+        prefetch: int = 8,
         pin_memory: bool = True,
     ) -> None:
         check_rows(rows)
