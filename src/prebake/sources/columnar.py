@@ -181,7 +181,7 @@ def _validated(batches: Iterable[Any], columns: frozenset[str] | None) -> Iterat
 def _chosen(names: list[str], columns: frozenset[str] | None) -> list[str] | None:
     """None for all: also where none is there, so that the error can list those that are."""
     wanted = {name.lower() for name in columns or ()}
-    return [name for name in names if name.lower() in wanted] or None
+    return [name for name in names if name.strip().lower() in wanted] or None
 
 
 def _parts(batches: Iterable[Any], url: str, row: int, unit_size: int, max_size: int) -> Iterator[tuple[Part, int]]:

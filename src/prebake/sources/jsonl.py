@@ -77,7 +77,7 @@ class JsonLines(Parser, frozen=True):
         used: list[Any] = []
         unused: list[Any] = []
         for key, item in record.items():
-            (used if self.columns is None or key.lower() in self.columns else unused).append(item)
+            (used if self.columns is None or key.strip().lower() in self.columns else unused).append(item)
         _types_within(unused)
         return _object(_decode_as_written(line)) if float in _types_within(used) else record
 
