@@ -4,7 +4,7 @@ import gzip
 import json
 import shutil
 
-import zstandard
+import pyarrow as pa
 from measure import GPT2, PEERS, PREBAKE, SMOL, measure, options, repeated, row, table
 
 
@@ -15,7 +15,7 @@ def main():
     arguments = parser.parse_args()
     work = arguments.work.resolve()
     corpus, out = work / "corpus.jsonl", work / "scratch"
-    for suffix, compress in ((".gz", lambda data: gzip.compress(data, 6)), (".zst", zstandard.compress)):
+    for suffix, compress in ((".gz", lambda data: gzip.compress(data, 6)), (".zst", lambda data: pa.compress(data, "zstd", asbytes=True))):
         if not (path := work / f"corpus.jsonl{suffix}").exists():
             path.write_bytes(compress(corpus.read_bytes()))
 

@@ -59,8 +59,8 @@ print([zlib.crc32(rows[i]["input_ids"]) for i in range(int(sys.argv[1]), len(row
 
 
 def test_the_limit_holds_with_two_readers_and_changes_no_row(tmp_path, builders):
-    path = write_jsonl(tmp_path / "d.jsonl", sentences(25_000))
-    settings = {**SMALL, "num_rows": 6000}
+    path = write_jsonl(tmp_path / "d.jsonl", sentences(30_000))
+    settings = {**SMALL, "num_rows": 8000}
     unlimited = prebake.stream(path, tmp_path / "unlimited", **settings)
     expected = [zlib.crc32(row["input_ids"]) for row in unlimited]
     limit = disk_use(tmp_path / "unlimited/tokenizers") + 700_000
@@ -159,4 +159,5 @@ def test_a_bad_record_reaches_the_reader_or_is_listed(tmp_path, builders):
     assert sum(len(row["input_ids"]) for row in rows) == sum(map(len, gpt2_ids(texts)))
     assert rows.info()["sources"]["data"]["skips"] == {"bad record": 1}
     (listed,) = (json.loads(found.read_text()) for found in tmp_path.glob("cache/.prebake/streams/*/*rejects.jsonl"))
-    assert path.read_bytes()[listed["from_byte"] :].splitlines()[listed["line"] - 1] == b'{"text": ["a list"]}'
+    _, *lines = path.read_bytes()[listed["from_byte"] - 1 :].splitlines()  # those that start there or later
+    assert lines[listed["line"] - 1] == b'{"text": ["a list"]}'

@@ -90,7 +90,7 @@ def test_the_order_is_pinned(tmp_path):
             path.write_bytes(gzip.compress(gzip.decompress(path.read_bytes()), compresslevel=0, mtime=0))
         rows = prebake.stream(inputs, tmp_path / f"{form}-cache", seed=3, epochs=2, **SMALL)
         orders[form] = key_of([row["input_ids"].tolist() for row in rows])
-    assert orders == {}
+    assert orders == {"jsonl": "24bd1d65f2ad459f31b40b831ce00d53", "gzip": "dfa65816c7d2c47a239b270b7a5313bc"}
 
 
 def test_every_epoch_is_shuffled_anew_also_where_one_pool_holds_it_all(tmp_path):

@@ -31,17 +31,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from prebake.encoding.decoding import Decoder
+    from prebake.encoding.decoding import marked_pieces
 
     tokenizer, sources = _from_dataset(arguments) or _from_recipe(arguments)
     if arguments.source:
         if arguments.source not in sources:
             raise UsageError(f'There is no source "{arguments.source}". {suggestion(arguments.source, sources)}')
         sources = {arguments.source: sources[arguments.source]}
-    decoder = Decoder(tokenizer)
     documents = []
     for name, number, ids, mask in _first(sources, arguments.n):
-        pieces = decoder.marked_pieces(ids, mask)
+        pieces = marked_pieces(tokenizer, ids, mask)
         if not arguments.json:
             print(_formatted(f"{name} #{number}: {len(ids):,} tokens, {mask.sum():,} trained", pieces), end="\n\n")
         text = "".join(text for text, _ in pieces)

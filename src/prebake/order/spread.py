@@ -19,6 +19,6 @@ def spread(size: int, *key: int | str) -> Ints:
         middle = (low + high) // 2
         upper = numbers >= middle
         coin = Permutation(2 * size + 2, *key, level)(low) % 2
-        turns |= (upper ^ coin) << level
+        turns |= np.where(high - low > 1, upper ^ coin, 0) << level
         low, high = np.where(upper, middle, low), np.where(upper, high, middle)
     return np.argsort(turns, kind="stable")

@@ -17,6 +17,7 @@ from prebake.recipe.schema import Recipe, Source
 from prebake.store.hashing import key_of
 from prebake.store.shard import Reject
 
+_NOT_TOKENIZING = ("name", "weight", "paths", "dataset", "config", "split", "revision", "limit")
 _SAMPLE_RECORDS = 100
 _SAMPLE_UNIT_SIZE = 256 * 1024
 
@@ -64,9 +65,7 @@ def first_units(source: Source, tasks: list[sources.Task]) -> Iterator[sources.U
 
 def settings_key(source: Source, tokenizer: encoding.TokenizerSpec, code: encoding.TransformCode | None) -> str:
     """Stands for how a source's records become documents, wherever they lie."""
-    settings = replace(
-        source, name="", weight=None, paths=("",), dataset=None, config=None, split=None, revision=None, limit=None
-    )
+    settings = {name: value for name, value in source.chosen().items() if name not in _NOT_TOKENIZING}
     return key_of(tokenizer.key, code and code.key, settings)
 
 

@@ -17,13 +17,17 @@ from prebake.pipeline.rejects import KnownLines, Rejected, explain
 class Scheduler:
     def __init__(self, builder: Builder, executor: Executor) -> None:
         self.builder = builder
-        self.capacity = 2 * executor.workers  # calls in flight
         self._executor = executor
         self._on_built: Callable[[Built], None] = lambda _: None
         self._readers = ThreadPoolExecutor(min(executor.workers, 16), "prebake-reader")
         self._changed = threading.Condition()
         self._in_flight = 0
         self._failed = False
+
+    @property
+    def capacity(self) -> int:
+        """How many calls may be in flight. A cluster grows and shrinks."""
+        return 2 * self._executor.workers
 
     def __enter__(self) -> Self:
         return self
@@ -125,7 +129,7 @@ def finished(result: Any) -> Future[Any]:
 def known_lines(work: Sequence[Work], results: Sequence[list[Built]]) -> KnownLines:
     """For each byte range, the lines before it, as far as the finished tasks before it reach."""
     known: dict[tuple[str, int], int] = {}
-    for (_, task), units in zip(work, results, strict=False):
+    for (_, task, *_), units in zip(work, results, strict=False):
         file, start, stop = task.pieces[0].file, task.pieces[0].start, task.pieces[0].stop
         url = files.redact(file.url)
         if stop < file.size and (before := known.get((url, start)) if start else 0) is not None:

@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import NODEFAULT, Meta, Struct
+from msgspec.structs import asdict, fields
 
 from prebake.errors import UsageError
 
@@ -18,8 +19,11 @@ def about(description: str) -> Meta:
     return Meta(description=description)
 
 
-class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    pass
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    def chosen(self) -> dict[str, Any]:
+        """The settings that differ from their defaults. A key made of these outlasts a release that adds more."""
+        defaults = {f.name: f.default if f.default_factory is NODEFAULT else f.default_factory() for f in fields(self)}
+        return {name: value for name, value in asdict(self).items() if value != defaults[name]}
 
 
 class RowSettings(Settings, frozen=True, kw_only=True):

@@ -50,6 +50,11 @@ def check_keys(values: Mapping[str, Any], known: tuple[str, ...], place: str) ->
 def convert(values: Mapping[str, Any], schema: type[S], place: str) -> S:
     check_keys(values, schema.__struct_fields__, place)
     plain = {key: _plain(key, value) for key, value in values.items()}
+    for key in ("transform_args", "template_args"):  # they are hashed and stored
+        try:
+            msgspec.json.encode(plain.get(key), order="deterministic")
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UsageError(f"{place}: {key} may hold only what JSON can, with text as keys ({error}).") from None
     try:
         return msgspec.convert(plain, schema, strict=False)  # lax: flags, and YAML's 1e-4, arrive as strings
     except msgspec.ValidationError as error:

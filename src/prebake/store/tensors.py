@@ -24,7 +24,7 @@ _NAMES = {code: name for name, code in _DTYPES.items()}
 _FIRST_READ = 4096  # holds the whole header of a shard of the default size
 
 
-class Stored(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+class Stored(msgspec.Struct, frozen=True, gc=False):
     """A file as the manifest lists it."""
 
     path: str  # from the dataset's folder

@@ -43,7 +43,7 @@ class CachedLedger:
         with explained("write", self._path):
             os.makedirs(self.folder, exist_ok=True)
             with open(self._path, "ab") as file:
-                file.write(b"\n" + canonical(line) + b"\n")  # the first break ends a line that a kill left torn
+                file.write(b"\n" + msgspec.json.encode(line) + b"\n")  # the first break ends a line that a kill left torn
 
     def _catch_up(self) -> None:
         start = self._read

@@ -1,5 +1,6 @@
 """The order of a stream's rows: position, then strand, then pool, then row."""
 
+import copy
 import os
 from collections import Counter
 from functools import cached_property
@@ -118,10 +119,17 @@ class StreamOrder:
             own.catch_up(self._cached)
             own.restore(saved)
 
-    def held_out(self) -> RowOrder | None:
-        """The validation rows, if the recipe holds any out."""
-        wanted = any(source.validation for source in self._supply.recipe.sources)
-        return held_out_order(self._supply, None) if wanted else None
+    def resized(self, num_rows: int) -> "StreamOrder":
+        other = copy.copy(self)  # shares the ledgers, and holds its own pools
+        other.length = num_rows
+        return other
+
+    @property
+    def holds_out(self) -> bool:
+        return any(source.validation for source in self._supply.recipe.sources)
+
+    def held_out(self) -> RowOrder:
+        return held_out_order(self._supply, None)
 
     def info(self, global_batch_size: int | None = None) -> dict[str, Any]:
         lines = []
