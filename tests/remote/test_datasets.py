@@ -12,7 +12,7 @@ import prebake
 from prebake import files
 from tests.services.hub import DATASET
 from tests.services.seaweed import KEY_ID, SECRET
-from tests.support import GPT2, GPT2_END, reference, sentences, write_jsonl
+from tests.support import GPT2, GPT2_END, reference, run, sentences, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 
@@ -39,6 +39,11 @@ def jsonl(texts):
     return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
 
 
+def upload(folder, url):
+    for file in files.walk(str(folder)):
+        files.write(url + file.url.removeprefix(str(folder)), [files.read(file.url)])
+
+
 def assert_holds(data, texts):
     expected = [[*encoding.ids, GPT2_END] for encoding in reference(GPT2).encode_batch(texts)]
     assert [document.input_ids.tolist() for document in data.documents()] == expected
@@ -54,6 +59,7 @@ def checksums(rows, rank=0, ranks=1, barrier=None):
 
 
 @pytest.mark.parametrize("store", ["s3", "gs"])
+@pytest.mark.slow
 def test_a_bucket_is_input_and_output_and_a_change_is_noticed(store, request, tokenizer):
     root, texts = request.getfixturevalue(store), sentences(300)
     files.write(f"{root}/in/a.jsonl", [jsonl(texts[:200])])
@@ -80,8 +86,34 @@ def test_only_the_needed_columns_of_a_hub_dataset_are_fetched(hub, tmp_path, tok
     table = pa.table({"text": texts, "embedding": [rng.randbytes(10_000) for _ in texts]})
     pq.write_table(table, tmp_path / "f", row_group_size=100)
     hub.commit({"data/train-00000-of-00001.parquet": (tmp_path / "f").read_bytes()})
-    assert_holds(prebake.prepare({"sources": [{"dataset": DATASET}]}, tmp_path / "out", **tokenizer), texts)
-    assert hub.downloaded("blobs") < (tmp_path / "f").stat().st_size / 2
+    assert_holds(
+        prebake.prepare(
+            {"sources": [{"dataset": DATASET, "kind": "text", "text": "text"}]}, tmp_path / "out", **tokenizer
+        ),
+        texts,
+    )
+    assert hub.downloaded("blobs") < (tmp_path / "f").stat().st_size / 5
+
+
+def test_a_new_commit_downloads_only_what_it_changed(hub, tmp_path, tokenizer):
+    recipe, texts = {"sources": [{"dataset": DATASET}]}, sentences(600)
+    for first in ("Before", "After"):
+        texts[0] = first
+        hub.commit({"a.jsonl": jsonl(texts[:400]), "b.jsonl": jsonl(texts[400:])})
+        hub.forget()
+        assert_holds(prebake.prepare(recipe, tmp_path, unit_size=20_000, **tokenizer), texts)
+    assert hub.downloaded("a.jsonl") and not hub.downloaded("b.jsonl")
+
+
+@pytest.mark.slow
+def test_the_command_verifies_a_bucket_and_names_damage(prepared, s3):
+    upload(prepared, s3)
+    result = run("verify", s3)
+    assert result.returncode == 0 and "Unclosed" not in result.stderr
+    shard = files.walk(f"{s3}/shards")[0].url
+    files.write(shard, [files.read(shard)[:-2], b"\xff\xff"])
+    result = run("verify", s3)
+    assert result.returncode == 1 and shard in result.stdout + result.stderr and "Traceback" not in result.stderr
 
 
 def test_rows_over_faulty_http_equal_local_ones(prepared, serve, tmp_path):
@@ -93,10 +125,8 @@ def test_rows_over_faulty_http_equal_local_ones(prepared, serve, tmp_path):
 
 @pytest.mark.parametrize(("limit", "window"), [(None, None), ("5MB", "2MB")])
 def test_two_ranks_download_an_epoch_about_once(prepared, s3, s3_proxy, tmp_path, limit, window):
-    size = 0
-    for file in files.walk(str(prepared)):
-        files.write(s3 + file.url.removeprefix(str(prepared)), [files.read(file.url)])
-        size += file.size * ("/shards/" in file.url)
+    upload(prepared, s3)
+    size = sum(path.stat().st_size for path in prepared.glob("shards/*"))
     rows = prebake.open(s3, cache=tmp_path, cache_limit=limit).rows(shuffle_window=window)
     local = prebake.open(prepared).rows(shuffle_window=window)
     context = multiprocessing.get_context("fork")

@@ -54,7 +54,7 @@ class S3Client(Client):
     def list(self, folder: str, prefix: str, deep: bool, page: str | None) -> Listing:
         bucket, key = split_bucket(folder + "/")
         options = {"Delimiter": "" if deep else "/", "ContinuationToken": page, "Prefix": key + prefix}
-        reply = self._call("list_objects_v2", f"s3://{bucket}", **{k: v for k, v in options.items() if v})
+        reply = self._call("list_objects_v2", f"s3://{bucket}", (), **{k: v for k, v in options.items() if v})
         objects = (FileInfo(entry["Key"], entry["Size"], _stamp(entry)) for entry in reply.get("Contents", ()))
         prefixes = (entry["Prefix"] for entry in reply.get("CommonPrefixes", ()))
         return client.bucket_listing(folder, objects, prefixes, reply.get("NextContinuationToken"))
@@ -62,7 +62,7 @@ class S3Client(Client):
     def put(self, url: str, body: bytes | str, replace: bool) -> None:
         if isinstance(body, bytes) and not replace:
             try:
-                self._call("put_object", url, expect=(400, 412, 501), Body=body, IfNoneMatch="*")
+                self._call("put_object", url, (400, 412, 501), Body=body, IfNoneMatch="*")
                 return
             except _Status:  # it is there, or the store has no conditional writes
                 pass
@@ -80,7 +80,7 @@ class S3Client(Client):
     def delete(self, url: str) -> None:
         self._call("delete_object", url)
 
-    def _call(self, method: str, url: str, expect: tuple[int, ...] = (), **options: Any) -> Any:
+    def _call(self, method: str, url: str, expect: tuple[int, ...] = (), /, **options: Any) -> Any:
         bucket, key = split_bucket(url)
 
         async def call(fs: Any) -> Any:
