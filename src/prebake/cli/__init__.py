@@ -17,7 +17,9 @@ COMMANDS = {
     "info": "exact counts of documents, tokens, rows and steps",
     "show": "print documents, with their trained tokens marked",
     "verify": "check a dataset's files, and on request its ids",
+    "export": "write a dataset as Parquet, for Megatron or for llm-foundry",
     "clean": "remove files that a dataset no longer uses",
+    "kubeflow": "write a Kubeflow Trainer runtime and a TrainJob",
 }
 
 

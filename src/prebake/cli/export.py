@@ -1,0 +1,48 @@
+"""Write a dataset as Parquet, as Megatron's .bin and .idx, or as MDS for llm-foundry. It appears only once whole."""
+
+import argparse
+import signal
+import sys
+
+from prebake.cli.flags import add_row_flags, given_settings
+from prebake.errors import printable
+from prebake.recipe.schema import SPLITS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "prebake export OUT --to parquet|megatron|mds -o DEST [options]"
+    parser.add_argument("dataset", metavar="OUT")
+    parser.add_argument("--to", required=True, choices=("parquet", "megatron", "mds"), help="the format")
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="DEST", help="a new or empty folder; for Megatron, the files' prefix"
+    )
+    parser.add_argument("--split", choices=SPLITS, default="train", help="the split to write (train)")
+    parser.add_argument("--source", metavar="NAME", help="only this source")
+    parser.add_argument("--rows", action="store_true", help="packed and mixed rows, instead of documents")
+    parser.add_argument("--drop-masks", action="store_true", help="train on every token, prompts too")
+    add_row_flags(parser, "rows (the recipe's, unless given; each implies --rows)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from prebake import api
+    from prebake.export.run import export
+
+    settings = given_settings(arguments)
+    # A scheduler's SIGTERM must unwind as Ctrl-C does, so that the partial files go.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        summary = export(
+            api.open(arguments.dataset),
+            arguments.to,
+            arguments.output,
+            split=arguments.split,
+            source=arguments.source,
+            row_settings=settings if settings or arguments.rows else None,
+            drop_masks=arguments.drop_masks,
+        )
+    except KeyboardInterrupt:
+        print("Interrupted. Nothing was exported.", file=sys.stderr)
+        raise SystemExit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    print(printable(summary))
