@@ -234,6 +234,17 @@ def test_pickled_rows_hold_no_data_and_outlive_their_manifest(tmp_path):
     assert ids(pickle.loads(pickled)) == expected
 
 
+def test_a_manifest_that_is_decoded_lazily_gives_the_same(tmp_path, monkeypatch):
+    def everything(data):
+        train = pickle.loads(pickle.dumps(data.rows(seq_len=4, shuffle_window=20_000)))
+        rows = [ids(rows) for rows in (train, data.rows(), data.rows("validation"))]
+        return rows, data.info(), list(data.documents()), train._order.identity()
+
+    expected = everything(make(tmp_path, Made(lengths(152), held_out=3)))  # the last shard has no train document
+    monkeypatch.setattr("prebake.store.manifest._LAZY_SIZE", 0)
+    assert everything(prebake.open(tmp_path)) == expected
+
+
 def test_many_shards_need_few_descriptors(tmp_path):
     make(tmp_path, Made([9] * 400, per_shard=1))
     code = (

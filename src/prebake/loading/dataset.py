@@ -33,7 +33,7 @@ class Dataset:
         limit = None if cache_limit is None else parse_size(cache_limit, "cache_limit")
         chunks = ChunkCache(files.absolute(cache) if cache else None, limit) if files.is_remote(url) else None
         self._folder = Folder(url, chunks)
-        self._manifest = read_manifest(url)
+        self._manifest = read_manifest(url, lazy=True)
 
     def __repr__(self) -> str:
         return f"<prebake dataset at {files.display(self._folder.url)}>"

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from prebake.loading.layout import Layout
-from prebake.recipe.schema import Split
 from prebake.recipe.values import positive_integer
-from prebake.store.shard import Shard
 
 if TYPE_CHECKING:
     from prebake.loading.prepared import PreparedOrder
@@ -18,21 +16,11 @@ _HEAVY_PASSES = 4
 _CUTS = ("cut_documents", "cut_tokens", "dropped_documents", "dropped_tokens", "split_documents")
 
 
-def stored_counts(shards: Sequence[Shard], split: Split) -> dict[str, int]:
-    """Each document once, before any packing."""
-    counts = [shard.counts(split) for shard in shards]
-    return {
-        "documents": sum([count.documents for count in counts]),
-        "tokens": sum([count.tokens for count in counts]),
-        "trained_tokens": sum([count.trained_tokens for count in counts]),
-    }
-
-
 def describe_layouts(layouts: Sequence[Layout]) -> dict[str, Any]:
     """The counts of one pass over these rows."""
     stored: Counter[str] = Counter(documents=0, tokens=0, trained_tokens=0)
     for layout in layouts:
-        stored.update(stored_counts(layout.shards, layout.split))
+        stored.update(layout.stored)
     room = sum(layout.rows * layout.settings.seq_len for layout in layouts)
     return {
         **stored,

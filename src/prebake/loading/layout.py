@@ -13,6 +13,7 @@ from prebake.order.arrays import Ints, groups, offsets_of, ranges, run_of
 from prebake.recipe.schema import RowSettings, Split
 from prebake.store.folder import Folder
 from prebake.store.layout import plan_blocks
+from prebake.store.listing import with_documents
 from prebake.store.manifest import Page
 from prebake.store.shard import Shard
 
@@ -33,12 +34,14 @@ class Layout:
     ) -> None:
         self.folder = folder
         self.pages_folder = pages_folder
-        self.shards = [shard for shard in shards if shard.counts(split).documents]
         self.pages = pages
         self.split = split
         self.settings = settings
         self._first_row = offsets_of([sum(page.block_rows) for page in pages])
         self._first_shard = offsets_of([page.counts["shards"] for page in pages])
+        # Pages number only the shards that have documents in the split. Mostly that is all of them, or none.
+        listed = self._first_shard[-1]
+        self.shards = shards if listed == len(shards) else with_documents(shards if listed else (), split)
         self.rows = int(self._first_row[-1])
         self._resident: dict[tuple[int, str], NDArray[Any]] | None = None
         if sum(page.size for page in pages) <= _RESIDENT_SIZE:
@@ -55,10 +58,21 @@ class Layout:
             counts.update(page.counts)
         return counts
 
+    @cached_property
+    def stored(self) -> dict[str, int]:
+        """The counts of the documents, each once and before any packing."""
+        documents = tokens = trained = 0
+        for shard in self.shards:
+            counts = shard.counts(self.split)
+            documents += counts.documents
+            tokens += counts.tokens
+            trained += counts.trained_tokens
+        return {"documents": documents, "tokens": tokens, "trained_tokens": trained}
+
     def blocks(self) -> tuple[Ints, Ints]:
         """The rows of each block, and the bytes of its shards."""
         rows = list(chain.from_iterable(page.block_rows for page in self.pages))
-        sizes = [sum(shard.size for shard in block) for block in plan_blocks(self.shards, self.split, self.settings)]
+        sizes = [sum([shard.size for shard in block]) for block in plan_blocks(self.shards, self.split, self.settings)]
         return np.array(rows, np.int64), np.array(sizes, np.int64)
 
     def tokens(self, rows: Ints) -> Ints:

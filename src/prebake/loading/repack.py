@@ -15,6 +15,7 @@ from prebake.store.cache import machine_cache
 from prebake.store.folder import LAYOUTS, Folder
 from prebake.store.hashing import canonical, key_of
 from prebake.store.layout import layout_key, pack_page, plan_pages
+from prebake.store.listing import with_documents
 from prebake.store.manifest import Page, SourceEntry
 
 _SLOW_SHARDS = 1000  # packing more than this is a wait worth explaining
@@ -24,7 +25,7 @@ def layout_of(folder: Folder, source: SourceEntry, split: Split, settings: RowSe
     key = layout_key(settings, split)
     if key in source.layouts:
         return Layout(folder, folder, source.shards, source.layouts[key], split, settings)
-    shards = [shard for shard in source.shards if shard.counts(split).documents]
+    shards = with_documents(source.shards, split)
     if not shards:
         return Layout(folder, folder, [], [], split, settings)
 

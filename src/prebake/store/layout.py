@@ -7,7 +7,7 @@ A block is a run of whole shards whose documents are packed together. A page is 
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -33,23 +33,22 @@ def layout_key(settings: RowSettings, split: Split) -> str:
     return key_of(_packing_settings(settings, split), settings.overlong)
 
 
-def plan_blocks(shards: Sequence[Shard], split: Split, settings: RowSettings) -> list[list[Shard]]:
+def plan_blocks(shards: Sequence[Shard], split: Split, settings: RowSettings) -> Iterator[list[Shard]]:
     """Shards without documents in the split are left out."""
-    blocks: list[list[Shard]] = []
-    enough = tokens = BLOCK_ROWS * settings.seq_len
+    block, tokens = [], 0
     for shard in shards:
         if (counts := shard.counts(split)).documents:
-            if tokens >= enough:
-                blocks.append([shard])
-                tokens = counts.tokens
-            else:
-                blocks[-1].append(shard)
-                tokens += counts.tokens
-    return blocks
+            block.append(shard)
+            tokens += counts.tokens
+            if tokens >= BLOCK_ROWS * settings.seq_len:
+                yield block
+                block, tokens = [], 0
+    if block:
+        yield block
 
 
 def plan_pages(shards: Sequence[Shard], split: Split, settings: RowSettings) -> list[list[Shard]]:
-    blocks = plan_blocks(shards, split, settings)
+    blocks = list(plan_blocks(shards, split, settings))
     return [list(chain(*blocks[first : first + PAGE_BLOCKS])) for first in range(0, len(blocks), PAGE_BLOCKS)]
 
 

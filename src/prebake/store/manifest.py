@@ -1,6 +1,6 @@
 """The manifest: the one file that makes a folder a dataset. It is written last."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -10,10 +10,12 @@ from prebake.errors import StorageError
 from prebake.recipe.schema import RowSettings
 from prebake.store.folder import MANIFEST, WORK
 from prebake.store.hashing import canonical, checksum_of
+from prebake.store.listing import LazyShards
 from prebake.store.shard import Shard
 from prebake.store.tensors import Stored
 
 FORMAT_VERSION = 1
+_LAZY_SIZE = 16 * 2**20  # about 100,000 shards, which as objects take three times their JSON
 _SEAL = b',"checksum":"%s"}\n'
 _SEAL_SIZE = len(_SEAL % bytes(16))
 
@@ -32,7 +34,7 @@ class SourceEntry(msgspec.Struct, frozen=True, kw_only=True):
     weight: float | None
     skips: dict[str, int]  # records that became no document, by reason
     notes: dict[str, int]  # what else was changed or is worth a warning, by reason
-    shards: list[Shard]
+    shards: Sequence[Shard]
     layouts: dict[str, list[Page]]  # by `layout_key`: each split's packing at the recipe's row settings
 
 
@@ -60,6 +62,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
                 yield from pages
 
 
+class _RawSource(SourceEntry, frozen=True, kw_only=True):
+    shards: list[msgspec.Raw]  # type: ignore[assignment]
+
+
+class _RawManifest(Manifest, frozen=True, kw_only=True):
+    sources: list[_RawSource]  # type: ignore[assignment]
+
+
 class _Version(msgspec.Struct):
     prebake_format: int
 
@@ -73,7 +83,8 @@ def _is_sealed(data: bytes) -> bool:
     return data[-_SEAL_SIZE:] == _SEAL % checksum_of(memoryview(data)[:-_SEAL_SIZE]).encode()
 
 
-def read_manifest(root: str) -> Manifest:
+def read_manifest(root: str, *, lazy: bool = False) -> Manifest:
+    """With `lazy`, a large manifest decodes its shards only when they are used, and cannot be encoded again."""
     url = files.join(root, MANIFEST)
     try:
         data = files.read(url)
@@ -91,7 +102,11 @@ def read_manifest(root: str) -> Manifest:
             )
         if not _is_sealed(data):
             raise StorageError(f"{files.display(url)} is damaged: its checksum is wrong.\n{way_out}")
-        return msgspec.json.decode(data, type=Manifest)
+        if not lazy or len(data) < _LAZY_SIZE:
+            return msgspec.json.decode(data, type=Manifest)
+        raw = msgspec.json.decode(data, type=_RawManifest)
+        sources = [msgspec.structs.replace(source, shards=LazyShards(source.shards)) for source in raw.sources]
+        return msgspec.structs.replace(raw, sources=sources)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise StorageError(f"{files.display(url)} is damaged, or not prebake's: {error}.\n{way_out}") from None
 
