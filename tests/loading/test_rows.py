@@ -226,6 +226,18 @@ def test_other_settings_are_packed_once_and_elsewhere(tmp_path, monkeypatch):
     assert ids(rows) == expected
 
 
+def test_ranks_that_open_at_once_pack_once(tmp_path):
+    make(tmp_path, Made(lengths(300, seed=9)))
+    code = (
+        "import sys, time, prebake; from prebake.loading import repack; pack = repack.pack_page;"
+        "repack.pack_page = lambda *page: print('packed') or time.sleep(0.3) or pack(*page);"
+        "prebake.open(sys.argv[1]).rows(seq_len=11)[0]"
+    )
+    ranks = [subprocess.Popen([sys.executable, "-c", code, tmp_path], stdout=subprocess.PIPE) for _ in range(3)]
+    assert b"".join(rank.communicate()[0] for rank in ranks) == b"packed\n"
+    assert [rank.returncode for rank in ranks] == [0, 0, 0]
+
+
 def test_pickled_rows_hold_no_data_and_outlive_their_manifest(tmp_path):
     rows = make(tmp_path, Made([40] * 600, per_shard=200)).rows()
     expected, pickled = ids(rows), pickle.dumps(rows)

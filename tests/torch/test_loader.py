@@ -77,6 +77,15 @@ def test_a_state_resumes_at_its_last_whole_step_on_any_world_size(data, taken):
     assert unpadded(resumed) == ids(longer[taken // 2 * 8 : len(longer) // 8 * 8])
 
 
+def test_a_partial_step_is_repeated_once_there_are_rows_to_fill_it(data):
+    loader = Loader(data.rows(num_rows=20), 8, drop_last=False)
+    list(loader)
+    for count, expected in [(20, []), (32, ids(data.rows()[16:32]))]:
+        resumed = Loader(data.rows(num_rows=count), 8, drop_last=False)
+        resumed.load_state_dict(loader.state_dict())
+        assert unpadded(resumed) == expected
+
+
 def test_a_loader_goes_on_and_starts_over_only_after_its_end(data):
     rows = data.rows(num_rows=40)
     loader = Loader(rows, 8, 2)

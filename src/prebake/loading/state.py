@@ -9,8 +9,9 @@ from prebake.loading.rows import RowOrder
 
 def save_state(order: RowOrder, step: int, global_batch_size: int) -> dict[str, Any]:
     """The state after `step` whole steps."""
-    state = {"step": step, "global_batch_size": global_batch_size, "order": order.identity()}
-    return {**state, "ledger": order.ledger(step * global_batch_size)}
+    rows = step * global_batch_size if order.length is None else min(step * global_batch_size, order.length)
+    state = {"step": step, "rows": rows, "global_batch_size": global_batch_size, "order": order.identity()}
+    return {**state, "ledger": order.ledger(rows)}
 
 
 def load_state(order: RowOrder, state: Mapping[str, Any], global_batch_size: int) -> int:
@@ -43,4 +44,6 @@ def load_state(order: RowOrder, state: Mapping[str, Any], global_batch_size: int
             "Raise epochs or num_rows."
         )
     order.restore(state.get("ledger"))
-    return step
+    # A last step that was partial is no whole step once there are more rows. Going past it would skip some.
+    rows = state.get("rows", step * global_batch_size)
+    return step - 1 if rows < step * global_batch_size and rows != order.length else step
