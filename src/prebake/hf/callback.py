@@ -1,0 +1,131 @@
+"""The callback that ties rows to a Trainer: their order, their place in checkpoints, and their figures."""
+
+import time
+from typing import Any
+
+from transformers import TrainerCallback
+
+from prebake.errors import UsageError
+from prebake.hf.checks import check_documents_apart, uses_flash_attention, warn_of_model, warn_of_tokenizer
+from prebake.hf.collator import TrainerCollator
+from prebake.hf.sampler import Positions
+from prebake.hf.sets import TrainSet
+from prebake.loading.rows import Rows
+from prebake.loading.state import load_state, save_state
+
+_KEY = "prebake"  # among the callbacks' states in trainer_state.json
+
+
+class First(list[TrainerCallback]):
+    """Callbacks that go before the Trainer's own, to which it adds them, so that its reporters see what they log."""
+
+    def __radd__(self, others: list[TrainerCallback]) -> list[TrainerCallback]:
+        return [*self, *others]
+
+
+class Feeder(TrainerCallback):
+    def __init__(self, train: TrainSet, collator: TrainerCollator) -> None:
+        self._train, self._collator = train, collator
+        self._checked = False
+        self._position = self._skipped = 0
+        self._tokens_seen = self._tokens = 0
+        self._mark = self._waited = self._worked = 0.0
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        order = self._train.order
+        self._train.fed = not order.sequential  # a stream is not read until the sampler is ours
+        self._collator.flatten = uses_flash_attention(kwargs["model"])
+        if state.is_world_process_zero:
+            warn_of_model(order, kwargs["model"])
+            warn_of_tokenizer(order, kwargs["processing_class"])
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        train, loader = self._train, kwargs["train_dataloader"]
+        if getattr(loader, "dataset", None) is not train or not hasattr(loader, "set_sampler"):
+            raise UsageError(
+                "The Trainer does not read prebake's rows through its usual DataLoader, so their order cannot be kept."
+                "\nPass it all that trainer_kwargs returns, or feed a loop of your own with prebake.torch.Loader."
+            )
+        self._step_rows = loader.total_batch_size * args.gradient_accumulation_steps
+        self._resume(args, state)
+        self._check(args, kwargs["model"])
+        # The sampler counts ahead of the reading, so on a stream each must hold its own pool.
+        counted = self._order.resized(len(train.rows))
+        self._positions = Positions(
+            counted, len(train), loader.total_batch_size, self._step_rows, args.dataloader_drop_last
+        )
+        loader.set_sampler(self._positions)
+        train.fed = True
+
+        steps_in_epoch = max(1, -(-len(loader) // args.gradient_accumulation_steps))
+        self._skipped = 0 if args.ignore_data_skip else state.global_step % steps_in_epoch * self._step_rows
+        self._save(state)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._positions.begin_epoch(self._position, self._skipped)
+        self._skipped = 0
+        self._lap()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._waited += self._lap()  # the Trainer fetches all of a step's batches before it begins
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._position = min(self._position + self._step_rows, self._positions.stop)
+        tokens = self._positions.take_tokens(self._position)
+        self._tokens += tokens
+        self._tokens_seen += tokens
+        self._save(state)  # on every step, since anything may ask for a checkpoint later
+        self._worked += self._lap()
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not self._checked:
+            self._check(args, kwargs["model"])
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if "loss" in kwargs["logs"] and (seconds := self._waited + self._worked):
+            figures = {
+                "tokens_seen": self._tokens_seen,
+                "tokens_per_second": round(self._tokens / seconds, 1),
+                "data_wait": round(self._waited / seconds, 4),
+            }
+            kwargs["logs"].update(figures)
+            state.log_history[-1].update(figures)
+            self._tokens, self._waited, self._worked = 0, 0.0, 0.0
+        self._lap()
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._lap()
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._lap()
+
+    def _lap(self) -> float:
+        before, self._mark = self._mark, time.perf_counter()
+        return self._mark - before
+
+    def _check(self, args: Any, model: Any) -> None:
+        self._collator.flatten = uses_flash_attention(model)
+        if self._collator.packed:
+            check_documents_apart(self._train.order, model, args)
+        self._checked = True
+
+    def _resume(self, args: Any, state: Any) -> None:
+        """Find the place to go on from, and make the rows long enough for all epochs after it."""
+        resuming = state.global_step and not args.ignore_data_skip
+        saved = state.stateful_callbacks.get(_KEY) if resuming else {"position": 0, "tokens_seen": 0}
+        anew = "To keep the model and the optimizer but start at the first row, set ignore_data_skip=True."
+        if not isinstance(saved, dict) or not all(isinstance(saved.get(k), int) for k in ("position", "tokens_seen")):
+            raise UsageError(f"Cannot resume: this checkpoint does not hold a place in prebake's rows.\n{anew}")
+        self._position, self._tokens_seen = saved["position"], saved["tokens_seen"]
+        self._tokens, self._waited, self._worked = 0, 0.0, 0.0
+        self._order = self._train.order.resized(self._position + len(self._train) * max(1, state.num_train_epochs))
+        if resuming:
+            try:
+                load_state(self._order, saved, self._step_rows)
+            except UsageError as error:
+                raise UsageError(f"{error} {anew}") from None
+        self._train.rows = Rows(self._order)
+
+    def _save(self, state: Any) -> None:
+        saved = save_state(self._order, -(-self._position // self._step_rows), self._step_rows)
+        state.stateful_callbacks[_KEY] = {**saved, "position": self._position, "tokens_seen": self._tokens_seen}

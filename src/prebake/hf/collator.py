@@ -1,0 +1,34 @@
+"""Batches in the layout that the model's attention needs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from prebake.loading.reading import IGNORE
+from prebake.loading.rows import RowOrder, Rows
+from prebake.torch.batch import Batch, Collator
+
+
+class TrainerCollator:
+    """Packed rows are padded to `seq_len`, or flattened for flash attention. Other rows get a plain attention mask."""
+
+    def __init__(self, order: RowOrder) -> None:
+        self.packed = order.settings.packing != "none" and not order.settings.attend_across
+        self.flatten = False  # decided once the model is known
+        self._padded, self._flat = Collator(Rows(order)), Collator(Rows(order), flatten=True)
+        # What a rank takes when the last step has no row left for it.
+        self._filler = {"input_ids": [order.tokenizer.pad_id] * 2, "labels": [IGNORE] * 2, "position_ids": np.arange(2)}
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
+        rows = rows or [self._filler]
+        if self.packed:
+            return (self._flat if self.flatten else self._padded)(rows)
+        batch = self._padded(rows)
+        lengths = torch.tensor([len(row["input_ids"]) for row in rows])
+        width = int(lengths.max())
+        del batch["position_ids"]  # not every model takes them
+        batch.update({key: batch[key][:, :width].contiguous() for key in ("input_ids", "labels")})
+        batch["attention_mask"] = (torch.arange(width) < lengths[:, None]).long()
+        return batch

@@ -1,0 +1,123 @@
+"""The one call, and the settings that it corrects."""
+
+import logging
+from functools import partial
+from typing import Any
+
+from transformers import TrainingArguments
+
+from prebake.errors import UsageError
+from prebake.hf.callback import Feeder, First
+from prebake.hf.collator import TrainerCollator
+from prebake.hf.sets import TrainSet, ValidationSet
+from prebake.loading.dataset import Dataset
+from prebake.loading.prepared import order_settings
+from prebake.loading.rows import RowOrder, Rows
+
+_PACKED = "the rows are packed already"
+_ORDERED = "the rows are in their final order already"
+_SHARDED = "each rank reads its own batches of per_device_train_batch_size rows"
+
+# For each setting, if this version has it: the value that rows need, and why.
+_ARGUMENTS = {
+    "train_sampling_strategy": ("sequential", _ORDERED),
+    "group_by_length": (False, _ORDERED),
+    "dataloader_in_order": (True, _ORDERED),
+    "include_tokens_per_second": (False, "it reads every row before step 1, and prebake logs tokens_per_second"),
+    "packing": (False, _PACKED),
+    "eval_packing": (False, _PACKED),
+    "padding_free": (False, "batches are flattened whenever the model uses flash attention"),
+    "assistant_only_loss": (False, "the labels follow the recipe's train_on"),
+    "remove_unused_columns": (False, ""),
+}
+_ACCELERATOR = {
+    "split_batches": (False, _SHARDED),
+    "dispatch_batches": (False, _SHARDED),
+    "even_batches": (True, "every rank must take as many steps, and no train row is repeated for that"),
+}
+
+
+def trainer_kwargs(data: Dataset | Rows, args: TrainingArguments, *, validation: Rows | None = None) -> dict[str, Any]:
+    """For `Trainer(model=model, **trainer_kwargs(data, args))`, and the same with TRL's SFTTrainer and an SFTConfig.
+
+    `data` is a dataset, its rows or a stream. `validation` takes the place of the rows that `data` holds out.
+    The result holds `args`, corrected in place, `train_dataset`, `eval_dataset`, `data_collator` and `callbacks`.
+    """
+    if not isinstance(data, Dataset | Rows):
+        raise UsageError(
+            f"This takes prebake's data, not a {type(data).__name__}.\n"
+            "Pass prebake.open(...), its .rows(), or what prebake.stream(...) returns."
+        )
+    if not isinstance(args, TrainingArguments):
+        raise UsageError(f"args must be a TrainingArguments or an SFTConfig, not a {type(args).__name__}.")
+    order = (data.rows() if isinstance(data, Dataset) else data)._order
+    if order.split != "train":
+        raise UsageError("These are validation rows. Pass the train rows first, and these as validation=.")
+
+    _correct(args, order.settings.seq_len)
+    train, collator = TrainSet(_with_length(order, args)), TrainerCollator(order)
+    return {
+        "args": args,
+        "train_dataset": train,
+        "eval_dataset": _validation_set(order, validation, args),
+        "data_collator": collator,
+        "callbacks": First([Feeder(train, collator)]),
+    }
+
+
+def _with_length(order: RowOrder, args: TrainingArguments) -> RowOrder:
+    if order.length is not None:
+        return order
+    if args.max_steps <= 0:
+        raise UsageError(
+            "A stream's length is not known until its end, and the Trainer needs one.\n"
+            "Set max_steps in its arguments, or pass num_rows to prebake.stream."
+        )
+    return order.resized(args.max_steps * args.gradient_accumulation_steps * args.train_batch_size * args.world_size)
+
+
+def _validation_set(order: RowOrder, given: Rows | None, args: TrainingArguments) -> ValidationSet | None:
+    scheduled = args.eval_strategy != "no" or args.eval_on_start
+    if given is not None:
+        _check_validation(order, given)
+        validation = ValidationSet(partial(getattr, given, "_order"))
+    elif order.holds_out:
+        validation = ValidationSet(order.held_out)
+    elif scheduled:
+        raise UsageError(
+            "The Trainer is set to evaluate, but the data holds nothing out.\n"
+            'Give the recipe a share such as validation: 0.01, pass validation= rows, or set eval_strategy="no".'
+        )
+    else:
+        return None
+    if scheduled:
+        len(validation)  # fail now, not at the first evaluation
+    return validation
+
+
+def _check_validation(order: RowOrder, given: Rows) -> None:
+    if not isinstance(given, Rows) or given._order.length is None:
+        raise UsageError('validation must be rows with a length, such as data.rows("validation").')
+    ours, theirs = order_settings(order.settings), order_settings(given._order.settings)
+    for name in ("seq_len", "packing", "attend_across"):
+        if ours[name] != theirs[name]:
+            raise UsageError(
+                f"The train rows have {name}={ours[name]!r}, and the validation rows {theirs[name]!r}.\n"
+                "Give both the same."
+            )
+    if order.tokenizer.files["tokenizer.json"] != given._order.tokenizer.files["tokenizer.json"]:
+        raise UsageError("The train rows and the validation rows have different tokenizers.\nPrepare both with one.")
+
+
+def _correct(args: Any, seq_len: int) -> None:
+    wanted = dict(_ARGUMENTS)
+    if hasattr(args, "dataset_kwargs"):  # an SFTConfig
+        args.dataset_kwargs = {**(args.dataset_kwargs or {}), "skip_prepare_dataset": True}
+        wanted["max_length"] = (seq_len, "that is the seq_len of the rows")
+    for owner, settings in ((args, wanted), (args.accelerator_config, _ACCELERATOR)):
+        for name, (value, reason) in settings.items():
+            if (given := getattr(owner, name, value)) == value:
+                continue
+            setattr(owner, name, value)
+            if reason and given not in (None, getattr(type(owner), name, None)) and args.process_index == 0:
+                logging.getLogger("prebake").warning(f"Changed {name} from {given!r} to {value!r}: {reason}.")

@@ -1,0 +1,125 @@
+"""Rows as the datasets that a Trainer takes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+import datasets
+import numpy as np
+import pyarrow
+
+from prebake.errors import DataError, UsageError
+from prebake.loading.reading import Tokens, count_tokens, recovering
+from prebake.loading.rows import Row, RowOrder, Rows
+from prebake.order.arrays import Ints
+
+
+class RowSet(datasets.Dataset):  # type: ignore[misc]
+    """A `datasets.Dataset` because SFTTrainer takes nothing else. Its table is empty: rows are read when asked for."""
+
+    def __init__(self) -> None:
+        column = pyarrow.array([], pyarrow.list_(pyarrow.int64()))
+        super().__init__(pyarrow.table(dict.fromkeys(Tokens._fields, column)), fingerprint="prebake")
+
+    def __len__(self) -> int:
+        return int(self.num_rows)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: int) -> Row:
+        if not isinstance(index, int | np.integer):
+            self._refuse()
+        return self._read([range(len(self))[index]])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Row]:
+        return self._read(indices)
+
+    def __iter__(self) -> Iterator[Mapping[str, Ints]]:
+        # SFTTrainer looks at the keys of row 0, and reading it would make a resumed stream build its first pool.
+        return (_UnreadRow(self, index) for index in range(len(self)))
+
+    def _read(self, indices: Sequence[int]) -> list[Row]:
+        raise NotImplementedError
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UsageError(
+            "prebake's rows are final: they are read one by one, and cannot be mapped, selected or shuffled.\n"
+            "Use row settings such as num_rows and seed. For an SFTTrainer, give trainer_kwargs an SFTConfig."
+        )
+
+    map = select = shuffle = iter = _refuse
+
+
+class TrainSet(RowSet):
+    """As long as one of the Trainer's epochs. The feeder lets the order run on through the later ones."""
+
+    def __init__(self, order: RowOrder) -> None:
+        super().__init__()
+        self.order = order
+        self.rows = Rows(order)
+        self.fed = False
+
+    @property
+    def num_rows(self) -> int | None:
+        return self.order.length
+
+    def __getitems__(self, indices: Sequence[int | None]) -> list[Row]:
+        if not self.fed:
+            raise UsageError(
+                "These rows are read without prebake's callback, which keeps their order and their documents apart.\n"
+                "Pass the Trainer all that trainer_kwargs returns, and add your own with trainer.add_callback(...)."
+            )
+        return self._read([index for index in indices if index is not None])
+
+    def _read(self, indices: Sequence[int]) -> list[Row]:
+        return self.rows.__getitems__(indices)
+
+
+class ValidationSet(RowSet):
+    """Opened on first use, since a stream has to build it. A row without labels, whose loss is NaN, is left out."""
+
+    def __init__(self, open_order: Callable[[], RowOrder]) -> None:
+        super().__init__()
+        self._open_order = open_order
+
+    @property
+    def num_rows(self) -> int:
+        return len(self._labelled[1])
+
+    def _read(self, indices: Sequence[int]) -> list[Row]:
+        rows, positions = self._labelled
+        return rows.__getitems__(positions[list(indices)])
+
+    @cached_property
+    def _labelled(self) -> tuple[Rows, Ints]:
+        order = self._open_order()
+        positions = np.arange(order.length or 0)
+        if len(positions):
+            positions = np.flatnonzero(recovering(order, lambda: count_tokens(order, positions))[:, 1])
+        if not len(positions):
+            raise DataError("No validation row has a trained token.\nHold out a larger share, or raise seq_len.")
+        return Rows(order), positions
+
+
+class _UnreadRow(Mapping[str, Ints]):
+    def __init__(self, rows: RowSet, index: int) -> None:
+        self._rows, self._index = rows, index
+
+    def __len__(self) -> int:
+        return len(Tokens._fields)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(Tokens._fields)
+
+    def __contains__(self, key: object) -> bool:
+        return key in Tokens._fields
+
+    def __getitem__(self, key: str) -> Ints:
+        if key not in self:
+            raise KeyError(key)
+        return self._row[key]
+
+    @cached_property
+    def _row(self) -> Row:
+        return self._rows[self._index]
