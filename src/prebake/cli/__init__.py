@@ -16,6 +16,7 @@ COMMANDS = {
     "prepare": "tokenize files or a recipe into a dataset",
     "info": "exact counts of documents, tokens, rows and steps",
     "show": "print documents, with their trained tokens marked",
+    "report": "write one HTML page to read before training",
     "verify": "check a dataset's files, and on request its ids",
     "export": "write a dataset as Parquet, for Megatron or for llm-foundry",
     "clean": "remove files that a dataset no longer uses",

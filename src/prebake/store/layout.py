@@ -85,6 +85,17 @@ def pack_page(
     return Page(path, stored.size, stored.checksum, sizes, sums)
 
 
+def count_packed(
+    folder: Folder, shards: Sequence[Shard], split: Split, settings: RowSettings, fine_tuning: bool
+) -> Counter[str]:
+    """What the pages of these shards would count, and their `rows`. Writes nothing."""
+    counts: Counter[str] = Counter()
+    for block in plan_blocks(shards, split, settings):
+        rows, _, block_counts = _pack_block(folder, block, split, settings, fine_tuning)
+        counts.update(block_counts, rows=len(rows), shards=len(block))
+    return counts
+
+
 def _packing_settings(settings: RowSettings, split: Split) -> tuple[Any, ...]:
     stride = settings.stride or settings.seq_len
     return ORDER_VERSION, split, settings.seq_len, settings.packing, stride, settings.attend_across

@@ -1,0 +1,22 @@
+"""Write one self-contained HTML page about a dataset: warnings, counts, the mix, lengths, padding and samples."""
+
+import argparse
+
+from prebake.cli.flags import add_row_flags, given_settings, positive
+from prebake.errors import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "prebake report OUT [-o report.html] [--seq-len N] [--global-batch-size N] [options]"
+    parser.add_argument("dataset", metavar="OUT")
+    parser.add_argument("-o", "--output", default="report.html", metavar="FILE", help="the page (report.html)")
+    parser.add_argument("--global-batch-size", type=positive, metavar="N", help="rows in a step, over all ranks")
+    add_row_flags(parser, "rows (the recipe's, unless given)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from prebake import api
+    from prebake.report.page import write_report
+
+    data = api.open(arguments.dataset)
+    print(printable(write_report(data, arguments.output, arguments.global_batch_size, given_settings(arguments))))
