@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 # Trainers whose pins clash with ours or with each other's; see tests/environments/.
-ENVIRONMENTS := fms
+ENVIRONMENTS := fms readers torchtune
 
 .PHONY: demo test test-slow lint
 

@@ -68,4 +68,8 @@ def stream(
 
 def load_recipe(recipe: RecipeLike, settings: Mapping[str, Any]) -> Recipe:
     written, folder, place = read_recipe(recipe)
+    if "sources" not in written and ("datasets" in written or "dataprocessor" in written):
+        from prebake.fms.translate import translate
+
+        return translate(written, place, settings)
     return build_recipe(written, folder, place, settings)

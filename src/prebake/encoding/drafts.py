@@ -146,6 +146,8 @@ class Drafter:
             raise BadRecord("this is a chat, and the tokenizer has no chat template", "Give one with --chat-template")
         tools = optional(record, "tools") or optional(record, "functions")
         chat = read_messages(messages, tools, system)
+        if documents := as_list(optional(record, "documents")):
+            chat = chat._replace(documents=documents)
         self._spelled = any(map(self._specials.spelled_in, chat.strings()))
         protect = self._specials.protect if self._spelled and self._keep_as_text else None
         template = self._templates.get(tools=bool(tools) and tools != "[]")

@@ -14,7 +14,7 @@ from prebake.encoding.drafts import Draft, Drafter
 from prebake.encoding.engine import Engine
 from prebake.encoding.masks import Masker
 from prebake.encoding.pretokenized import read_ids
-from prebake.encoding.transform import Transform
+from prebake.encoding.transform import Skip, Transform
 from prebake.encoding.transform_code import TransformCode
 from prebake.errors import BadRecord
 from prebake.recipe.schema import Source
@@ -61,6 +61,8 @@ class Encoder:
             self._take_ids(records, encoded)
         else:
             self._tokenize(records, encoded)
+        if self._source.truncate:
+            _truncate(encoded, self._source.truncate)
         if encoded.mask is not None and encoded.mask.all():
             encoded.mask = None
         return encoded
@@ -74,6 +76,8 @@ class Encoder:
             try:
                 record = self._transform(given) if self._transform else given
                 result = "dropped by the transform" if record is None else read(record, encoded.notes)
+            except Skip as skip:
+                encoded.skips[str(skip)] += 1
             except BadRecord as error:
                 encoded.rejects.append((index, error.with_traceback(None)))
             except RecursionError:
@@ -169,6 +173,21 @@ class Encoder:
         if mask is not None:
             trained = np.array([(draft.spans is None, _trains_end(draft)) for draft in drafts], bool)
             encoded.mask = np.insert(mask, places, np.repeat(trained, widths, 1)[wanted])
+
+
+def _truncate(encoded: Encoded, limit: int) -> None:
+    starts, lengths = encoded.offsets[:-1], np.diff(encoded.offsets)
+    if not (long := np.flatnonzero(lengths > limit)).size:
+        return
+    kept = np.ones(len(encoded.tokens), np.bool_)
+    for number, start in zip(long.tolist(), starts[long].tolist(), strict=True):
+        lengths[number] = limit if encoded.mask is None or encoded.mask[start : start + limit].any() else 0
+        kept[start + lengths[number] : encoded.offsets[number + 1]] = False
+    emptied = int((lengths == 0).sum())
+    encoded.skips += Counter({f"nothing to train in the first {limit:,} tokens": emptied})
+    encoded.notes += Counter({f"cut to {limit:,} tokens": len(long) - emptied})
+    encoded.tokens, encoded.offsets = encoded.tokens[kept], _offsets(lengths[lengths > 0])
+    encoded.mask = None if encoded.mask is None else encoded.mask[kept]
 
 
 def _holders(token: int, ids: NDArray[np.uint32], offsets: NDArray[np.int64]) -> set[int]:

@@ -33,7 +33,7 @@ _SETTINGS: dict[Kind, tuple[str, ...]] = {
 _FIXED_COLUMNS = {
     "completion": ("tools", "functions"),
     "alpaca": ("input", "context", "system", "history", "tools", "functions"),
-    "chat": ("system", "tools", "functions"),
+    "chat": ("system", "tools", "functions", "documents"),
     "tokens": ("labels", "attention_mask", "completion_mask", "assistant_masks"),
 }
 _NAME_THEM = "Name the columns with --text, --prompt and --completion, or --messages"
@@ -80,13 +80,15 @@ def _transformed(
     if code is None:
         yield from sample
         return
-    from prebake.encoding.transform import Transform
+    from prebake.encoding.transform import Skip, Transform
 
     transform = Transform(code, source, spec)
     failure, passed = None, False
     for record in sample:
         try:
             result = transform(copy.deepcopy(record))
+        except Skip:
+            result, passed = None, True
         except BadRecord as error:  # the run reports it with its place, or skips it
             failure = failure or error
             continue
@@ -207,13 +209,14 @@ def describe(source: Source) -> str:
 
 def needed_columns(source: Source) -> frozenset[str] | None:
     """The columns to read, or None for all."""
-    if source.kind is None or source.transform:
+    kind = source.kind or ("text" if source.text and not source.response_marker else None)
+    if kind is None or source.transform:
         return None
-    named = [setting for name in _SETTINGS[source.kind] if (setting := getattr(source, name))]
+    named = [setting for name in _SETTINGS[kind] if (setting := getattr(source, name))]
     if any(map(is_template, named)):
         return None
-    watched = () if source.kind == "text" else columns.UNSUPPORTED
-    return frozenset({*named, *(name.strip() for name in named), *_FIXED_COLUMNS.get(source.kind, ()), *watched})
+    watched = () if kind == "text" else columns.UNSUPPORTED
+    return frozenset({*named, *(name.strip() for name in named), *_FIXED_COLUMNS.get(kind, ()), *watched})
 
 
 def is_fine_tuning(source: Source) -> bool:

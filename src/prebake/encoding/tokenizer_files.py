@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from prebake import files
 from prebake.errors import StorageError, UsageError
@@ -25,8 +25,17 @@ _NAMES = (
 _CONVERT = "Make one with transformers: AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER)."
 
 
+class TokenizerFiles(NamedTuple):
+    """A tokenizer that exists in memory only."""
+
+    name: str
+    files: dict[str, bytes]
+
+
 def read_files(tokenizer: Any) -> tuple[str, dict[str, bytes]]:
     """What to call the tokenizer, and those of its files that exist."""
+    if isinstance(tokenizer, TokenizerFiles):
+        return tokenizer
     if not isinstance(tokenizer, str | os.PathLike):
         return _from_object(tokenizer)
     name = os.fspath(tokenizer)

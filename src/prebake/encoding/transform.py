@@ -14,6 +14,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from prebake.encoding.columns import Record
 from prebake.encoding.spec import TokenizerSpec
 from prebake.encoding.templates import Templates
@@ -27,29 +29,50 @@ if TYPE_CHECKING:
 _LOADS = itertools.count()
 
 
+class Skip(Exception):
+    """Raised by prebake's own transforms to drop a record. Its text is the reason that is counted."""
+
+
 class TransformTokenizer:
     """What a transform gets for its `tokenizer` parameter. Special tokens are attributes: `eos_token` and so on."""
+
+    bos_token: str | None
+    eos_token: str
 
     def __init__(self, source: Source, spec: TokenizerSpec, engine: "Engine | None") -> None:
         self._spec = spec
         self._engine = engine
-        self._templates = Templates(source, spec)
+        self._templates = Templates(replace(source, train_on="everything"), spec)
         self.special_tokens_map = dict(spec.roles)
+        named = source.chat_template or "default"
+        self.chat_template = spec.templates.get(named, source.chat_template)
         vars(self).update(dict.fromkeys(("bos_token", "pad_token", "unk_token")) | spec.roles)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """The ids that `tokenizers` gives."""
+    @functools.cached_property
+    def eos_token_id(self) -> int:
+        return next((token.id for token in self._spec.added if token.content == self.eos_token), self._spec.end_id)
+
+    def _started(self) -> "Engine":
         from prebake.encoding.engine import Engine
 
         self._engine = self._engine or Engine(self._spec, reference_only=True)
-        ids = self._engine.ids(text)
+        return self._engine
+
+    def ranges(self, text: str) -> Sequence[tuple[int, int]]:
+        """The characters that each of a text's own tokens stands for."""
+        return self._started().ranges(text, literal=False)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids that `tokenizers` gives."""
+        ids = self._started().ids(text)
         return [*self._spec.leading, *ids, *self._spec.own_trailing] if add_special_tokens else ids
 
-    def render(self, messages: Any, tools: Any = None) -> str:
+    def render(self, messages: Any, tools: Any = None, documents: Any = None) -> str:
         """A chat as the source's chat template writes it."""
         from prebake.encoding.chat import read_messages
 
-        return self._templates.get(bool(tools)).render(read_messages(messages, tools), "everything").text
+        chat = read_messages(messages, tools)._replace(documents=documents)
+        return self._templates.get(bool(tools)).render(chat, "everything").text
 
 
 class Transform:
@@ -96,7 +119,7 @@ class Transform:
     def __call__(self, record: Record) -> Record | None:
         try:
             result = self._function(dict(record))
-        except (BadRecord, PrebakeError):
+        except (BadRecord, PrebakeError, Skip):
             raise
         except (Exception, SystemExit) as error:
             raise BadRecord(f"the transform failed{self._describe(error)}", "Correct the transform") from None

@@ -45,6 +45,8 @@ def collect_transform(source: Source, folder: str) -> TransformCode | None:
     while waiting:
         wanted = waiting.pop()
         own = wanted.partition(".")[0] == top or not (installed or wanted.partition(".")[0] == "prebake")
+        if top == "prebake":  # BUILD_VERSION stands for all but the transform's own package
+            own = wanted.startswith(name.rpartition(".")[0])
         if own and wanted not in modules and (module := _read(root, wanted)):
             modules[wanted] = module
             waiting += _imports(wanted, module)

@@ -1,11 +1,12 @@
 """Read a recipe from a YAML file, a dict or a list of input paths, with overrides on top."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prebake import files
-from prebake.errors import UsageError
+from prebake.errors import StorageError, UsageError
 from prebake.recipe.schema import Recipe, RowSettings, Source
 from prebake.recipe.values import check_keys, convert
 
@@ -27,6 +28,8 @@ def read_recipe(recipe: RecipeLike) -> tuple[dict[str, Any], str, str]:
         return dict(recipe), os.getcwd(), "recipe"
     paths = [os.fspath(path) for path in ([recipe] if isinstance(recipe, str | os.PathLike) else recipe)]
     recipes = [path for path in paths if is_recipe_file(path)]
+    if len(paths) == 1 and (written := _json_recipe(files.absolute(paths[0]))):
+        return written, os.getcwd(), files.display(paths[0])
     if not recipes:
         return {"sources": [{"paths": paths}]}, os.getcwd(), "settings"
     if len(paths) > 1:
@@ -58,6 +61,18 @@ def build_recipe(written: Mapping[str, Any], folder: str, place: str, overrides:
     _check_sources(sources, place)
     rows = convert(_only(top, ROW_KEYS), RowSettings, place)
     return convert({**_only(top, RUN_KEYS), "sources": sources, "rows": rows, "folder": folder}, Recipe, place)
+
+
+def _json_recipe(path: str) -> dict[str, Any] | None:
+    """A .json file is input, unless it is a small object that lists datasets and their data_paths."""
+    if not path.lower().endswith(".json"):
+        return None
+    try:
+        head = files.read(path, 0, 2**20)
+        written = json.loads(head) if b'"data_paths"' in head else None
+    except (FileNotFoundError, StorageError, ValueError, RecursionError):  # reading it as input will say what is wrong
+        return None
+    return written if isinstance(written, dict) and "datasets" in written else None
 
 
 def _read_yaml(path: str) -> dict[str, Any]:

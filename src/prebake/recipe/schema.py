@@ -92,6 +92,7 @@ class Source(Settings, frozen=True, kw_only=True):
     special_tokens: Annotated[
         Literal["parse", "text"], about("whether text that spells a special token becomes that token")
     ] = "parse"
+    truncate: Annotated[Positive | None, about("store only the first N tokens of each document")] = None
 
     # Which documents go where, by a hash of their tokens.
     validation: Annotated[Share, about("share of documents held out")] = 0.0

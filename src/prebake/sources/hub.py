@@ -74,7 +74,7 @@ def list_dataset(source: Source) -> list[FileInfo]:
     if patterns:
         splits = {key: _matching(root, base, paths) if key == split else [] for key, paths in patterns.items()}
     else:
-        splits = _splits_by_name(root + base, _readable(_matching(root, base, ["**"]), source))
+        splits = splits_by_name(root + base, _readable(_matching(root, base, ["**"]), source))
     place = f'{name}, config "{printable(str(config.config_name))}",'
     if splits and split not in splits:
         raise UsageError(f'{place} has no split "{split}". Set --split.\n{_choices(split, list(splits))}')
@@ -162,7 +162,7 @@ def _readable(found: list[FileInfo], source: Source) -> list[FileInfo]:
     return data if source.format else [file for file in data if any(label_of(file.url))]
 
 
-def _splits_by_name(folder: str, found: list[FileInfo]) -> dict[str, list[FileInfo]]:
+def splits_by_name(folder: str, found: list[FileInfo]) -> dict[str, list[FileInfo]]:
     paths = {file: file.url[len(folder) + 1 :] for file in found}
     splits: dict[str, list[FileInfo]] = {}
     for file, path in paths.items():

@@ -136,12 +136,15 @@ class Dialect:
         plain: bool = False,
         prompt: bool = False,
         tags: tuple[str, str] | None = None,
+        documents: Any = None,
     ) -> str:
         if self._parts or not plain:
             messages = [self._reshape(message) for message in messages]
         variables = {"messages": messages, "add_generation_prompt": prompt}
         if tools:
             variables["tools"] = tools
+        if documents:
+            variables["documents"] = documents
         try:
             return self._template.render(variables, tags)
         except Exception as error:  # a template is a program, and can fail in any way

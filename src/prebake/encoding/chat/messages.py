@@ -31,6 +31,7 @@ class Chat(NamedTuple):
     tools: list[dict[str, Any]] | None = None
     untrained: frozenset[int] = frozenset()  # the messages of weight 0
     plain: bool = False  # system, user and assistant messages with nothing but content
+    documents: Any = None  # retrieved passages, for the templates that print them
 
     def strings(self) -> Iterator[str]:
         """All of the user's text."""
@@ -40,13 +41,16 @@ class Chat(NamedTuple):
             yield from strings_in(self.messages)
         if self.tools:
             yield from strings_in(self.tools)
+        if self.documents:
+            yield from strings_in(self.documents)
 
     def with_strings(self, change: Callable[[str], str]) -> "Chat":
         messages = [
             {key: value if key == "role" else map_strings(value, change, keys=True) for key, value in message.items()}
             for message in self.messages
         ]
-        return self._replace(messages=messages, tools=map_strings(self.tools, change, keys=True))
+        tools, documents = (map_strings(value, change, keys=True) for value in (self.tools, self.documents))
+        return self._replace(messages=messages, tools=tools, documents=documents)
 
 
 def read_messages(messages: Any, tools: Any = None, system: Any = None) -> Chat:

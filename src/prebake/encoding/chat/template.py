@@ -77,7 +77,7 @@ class ChatTemplate:
         if protect:
             chat = chat.with_strings(protect)
         messages = chat.messages
-        text = self._dialect.render(messages, chat.tools, chat.plain)
+        text = self._dialect.render(messages, chat.tools, chat.plain, documents=chat.documents)
         pieces, found, blocks = self._locate(chat, text)
         notes = self._check_losses(messages, pieces, found)
         if chat.tools and not self._dialect.has_tools:
@@ -108,7 +108,8 @@ class ChatTemplate:
             marks = Marks(text, care)
             tags = marks.tags() if self._tagged else None
             try:
-                marked_text = self._dialect.render(marks.apply(chat.messages), chat.tools, chat.plain, tags=tags)
+                marked = marks.apply(chat.messages)
+                marked_text = self._dialect.render(marked, chat.tools, chat.plain, tags=tags, documents=chat.documents)
             except BadRecord:
                 continue
             if places := marks.read(marked_text, text):

@@ -1,0 +1,184 @@
+"""The transform that runs a dataset's handlers on one record. It leaves the tokenizing to the encoder where it can."""
+
+import functools
+import re
+from collections.abc import Callable, Sized
+from typing import Any
+
+from prebake.encoding.columns import Record, as_list, as_text, holds_messages, listing
+from prebake.encoding.transform import Skip
+from prebake.encoding.transform import TransformTokenizer as Tokenizer
+from prebake.errors import BadRecord
+from prebake.fms import tokens
+from prebake.fms.tokens import Tokenized
+
+_CONVERSATIONS = ("messages", "conversation", "chat", "turns")
+_PLACEHOLDER = re.compile(r"\{\{([\s\w.-]+)\}\}")
+
+
+def apply(
+    record: Record,
+    tokenizer: Tokenizer,
+    steps: list[dict[str, Any]],
+    text: str | None = None,
+    response: str | None = None,
+    instruction: str | None = None,
+) -> Record:
+    """`text` is the column that the trainer tokenizes if no handler has, and the last two are its markers."""
+    for step in steps:
+        arguments = dict(step)
+        function, drop = _STEPS[arguments.pop("do")], arguments.pop("drop", ())
+        made = function(record, tokenizer, **arguments)
+        record = made if drop == "all" else {key: value for key, value in record.items() if key not in drop} | made
+    if "input_ids" in record:
+        return _ready(record, tokenizer, response, instruction)
+    if text is None:
+        return record
+    whole = tokens.with_leading(tokenizer, _text(record, text))
+    return {"text": whole if whole.endswith(tokenizer.eos_token) else tokens.with_end(tokenizer, whole)}
+
+
+def _ready(record: Record, tokenizer: Tokenizer, response: str | None, instruction: str | None) -> Record:
+    ids, labels, limit = record["input_ids"], record.get("labels"), None
+    if isinstance(ids, Tokenized):
+        if ids.example is not None:
+            return ids.example
+        ready, limit = {"input_ids": ids.ids}, ids.limit
+    else:
+        ready = {name: record[name] for name in ("input_ids", "attention_mask") if name in record}
+    if labels is not None:
+        ready["labels"] = labels.ids if isinstance(labels, Tokenized) else labels
+    elif response and (listed := as_list(ready["input_ids"])):
+        ready["labels"] = tokens.labels_by_markers(tokenizer, listed, limit, response, instruction)
+    return ready
+
+
+def _column(record: Record, name: str) -> Any:
+    if name not in record:
+        raise BadRecord(
+            f'no "{name}" column; at that handler, this record has {listing(record)}',
+            "Correct the name in the data config or in its flags",
+        )
+    return record[name]
+
+
+def _text(record: Record, name: str) -> str:
+    return as_text(_column(record, name), name)
+
+
+def _token_columns(ids: Tokenized, labels: Tokenized | None = None) -> Record:
+    """Only its length is ever asked of the attention mask."""
+    return {"input_ids": ids, "attention_mask": ids} | ({} if labels is None else {"labels": labels})
+
+
+def _tokenize(record: Record, tokenizer: Tokenizer, source: str, limit: int | None, special: bool) -> Record:
+    if not (text := _text(record, source)):
+        raise Skip("empty")
+    return _token_columns(Tokenized(lambda: tokens.encode(tokenizer, text, special), limit))
+
+
+def _mask_input(
+    record: Record, tokenizer: Tokenizer, prompt: str, completion: str, end: bool, limit: int | None, special: bool
+) -> Record:
+    asked, answer = tokens.join(tokenizer, _text(record, prompt), _text(record, completion))
+
+    def encode() -> list[int]:
+        return tokens.encode(tokenizer, asked + answer + (tokenizer.eos_token if end else ""), special)
+
+    if end and special:
+        example = {"prompt": tokens.with_leading(tokenizer, asked), "completion": tokens.with_end(tokenizer, answer)}
+        ids = Tokenized(encode, limit, example)
+        return _token_columns(ids, ids)
+    if not answer.strip():
+        raise Skip("empty completion")
+    ids = Tokenized(encode, limit)
+    return _token_columns(ids, Tokenized(lambda: tokens.labels_after(tokenizer, asked, ids.ids, special), limit))
+
+
+def _chat(record: Record, source: str) -> Record:
+    return {"messages": _column(record, source), "tools": record.get("tools"), "documents": record.get("documents")}
+
+
+def _mask_chat(record: Record, tokenizer: Tokenizer, source: str, limit: int | None) -> Record:
+    chat = _chat(record, source)
+    ids = Tokenized(lambda: tokenizer.encode(tokenizer.render(**chat), False), limit, chat)
+    return _token_columns(ids, ids)
+
+
+def _render_chat(record: Record, tokenizer: Tokenizer, target: str, source: str | None) -> Record:
+    if source is None:
+        template = tokenizer.chat_template or ""
+        if not _columns_of_messages(template).isdisjoint(record):
+            from prebake.fms.templates import render_record_as_chat
+
+            return {target: render_record_as_chat(template, record, tokenizer.special_tokens_map)}
+        source = next((name for name in (*_CONVERSATIONS, *record) if holds_messages(record.get(name))), "messages")
+    return {target: tokenizer.render(**_chat(record, source))}
+
+
+@functools.cache
+def _columns_of_messages(template: str) -> frozenset[str]:
+    """A template that says messages['chat'] takes the whole record as its `messages`."""
+    found = re.findall(r"""\bmessages(?:(?:\[|\.get\()\s*['"]([^'"]+)|\.(\w+))""", template)
+    return frozenset(quoted or plain for quoted, plain in found)
+
+
+def _jinja(record: Record, tokenizer: Tokenizer, target: str, template: str, old: bool, end: bool) -> Record:
+    from prebake.fms.templates import compile_jinja, render_jinja
+
+    text = render_jinja(compile_jinja(template, old, end), record, tokenizer.special_tokens_map)
+    return {target: text + tokenizer.eos_token if end else text}
+
+
+def _substitute(record: Record, tokenizer: Tokenizer, target: str, template: str, end: bool) -> Record:
+    text = _PLACEHOLDER.sub(lambda m: str(_column(record, m[1] if m[1] in record else m[1].strip())), template)
+    return {target: text + tokenizer.eos_token if end else text}
+
+
+def _add_end(record: Record, tokenizer: Tokenizer, target: str) -> Record:
+    if not (text := _text(record, target)).strip():
+        raise Skip("empty")
+    return {target: text + tokenizer.eos_token}
+
+
+def _duplicate(record: Record, _: Tokenizer, source: str, copy: str) -> Record:
+    value = _column(record, source)
+    if copy in record:
+        raise BadRecord(f'"{source}" cannot be duplicated as "{copy}", which exists', "Remove that column first")
+    return {source: value, copy: value}
+
+
+def _skip(record: Record, _: Tokenizer, source: str, longest: int) -> Record:
+    value = _column(record, source)
+    if not isinstance(value, Sized):
+        raise BadRecord(f'"{source}" is {"null" if value is None else value}, which has no length')
+    if len(value) > longest:
+        raise Skip(f"{source} longer than {longest:,}")
+    return {}
+
+
+def _rename(record: Record, _: Tokenizer, mapping: dict[str, str]) -> Record:
+    renamed = {new: _column(record, old) for old, new in mapping.items()}
+    for old in mapping:
+        del record[old]
+    for name in renamed.keys() & record.keys():
+        raise BadRecord(f'a column cannot be renamed to "{name}", which exists', "Remove that column first")
+    return renamed
+
+
+# Each gives the columns that it makes.
+_STEPS: dict[str, Callable[..., Record]] = {
+    "tokenize": _tokenize,
+    "mask_input": _mask_input,
+    "mask_chat": _mask_chat,
+    "render_chat": _render_chat,
+    "jinja": _jinja,
+    "substitute": _substitute,
+    "add_end": _add_end,
+    "duplicate": _duplicate,
+    "skip": _skip,
+    "rename": _rename,
+    # A JSON record may leave out a column that others have. A handler that needs it says so.
+    "select": lambda record, _, names: {name: record[name] for name in names if name in record},
+    "remove": lambda record, _: {},
+}

@@ -1,0 +1,68 @@
+"""Templates over a record, rendered as fms-hf-tuning renders them: a null prints as None, and a list as in Python."""
+
+import functools
+import re
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import StrictUndefined, Template, TemplateSyntaxError
+from jinja2.sandbox import SandboxedEnvironment
+
+from prebake.encoding.columns import Record, listing
+from prebake.errors import BadRecord, UsageError
+
+if TYPE_CHECKING:
+    from prebake.encoding.chat.environment import CompiledTemplate
+
+_SPACED_NAME = re.compile(r"\{\{\s*(\w[\w.-]*(?: +\w[\w.-]*)+)\s*\}\}")
+
+
+@functools.cache
+def compile_jinja(template: str, old: bool, followed: bool) -> Template:
+    """Jinja drops a template's last line break, unless it is `followed` by the end token."""
+    environment = SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=followed)
+    del environment.filters["random"], environment.globals["lipsum"]  # the same input must give the same bytes
+
+    def by_name(match: re.Match[str]) -> str:
+        try:
+            environment.parse(match[0])
+        except TemplateSyntaxError:
+            return f"{{{{ element['{match[1]}'] }}}}"
+        return match[0]
+
+    try:
+        return environment.from_string(_SPACED_NAME.sub(by_name, template) if old else template)
+    except TemplateSyntaxError as error:
+        raise UsageError(
+            f"the template is not valid Jinja: {error.message}\n"
+            "A column whose name has spaces is written {{ element['the name'] }}."
+        ) from None
+
+
+def render_jinja(template: Template, record: Record, special_tokens: dict[str, str]) -> str:
+    try:
+        return template.render({**special_tokens, **record, "element": record})
+    except Exception as error:  # a template can raise whatever Python can
+        raise _failure(error, record) from None
+
+
+@functools.cache
+def _compile_chat(template: str, variables: tuple[tuple[str, str], ...]) -> "CompiledTemplate":
+    from prebake.encoding.chat.environment import CompiledTemplate
+
+    return CompiledTemplate(template, dict(variables))
+
+
+def render_record_as_chat(template: str, record: Record, special_tokens: dict[str, str]) -> str:
+    """For a chat template whose `messages` is the whole record."""
+    compiled = _compile_chat(template, tuple(special_tokens.items()))
+    variables: dict[str, Any] = {name: record.get(name) for name in ("tools", "documents")}
+    try:
+        return compiled.render({**variables, "messages": record, "add_generation_prompt": False})
+    except Exception as error:
+        raise _failure(error, record) from None
+
+
+def _failure(error: Exception, record: Record) -> BadRecord:
+    return BadRecord(
+        f"the template failed: {error}; this record has {listing(record)}", "Correct the template or the record"
+    )

@@ -1,0 +1,113 @@
+"""Where fms-hf-tuning's ids and labels differ from those of a plain recipe, the arithmetic that gives theirs."""
+
+import functools
+import re
+from collections.abc import Callable
+
+from prebake.encoding.columns import Record
+from prebake.encoding.transform import Skip, TransformTokenizer
+
+IGNORED = -100
+_SPACES = (" ", "\n", "\t")
+_LAST_WORD = re.compile(r"\s?\S{0,16}\s{0,32}\Z")
+_FIRST_WORD = re.compile(r"\s{0,32}\S{0,8}")
+
+
+class Tokenized:
+    """A column of tokens, worked out only if a later handler asks for its length.
+
+    `example` is the record from which the encoder makes the same tokens, many records at once.
+    """
+
+    def __init__(self, make: Callable[[], list[int]], limit: int | None, example: Record | None = None) -> None:
+        self._make = make
+        self.limit = limit
+        self.example = example
+
+    @functools.cached_property
+    def ids(self) -> list[int]:
+        """Uncut: the source's `truncate` cuts them, and counts that."""
+        return self._make()
+
+    def __len__(self) -> int:
+        return len(self.ids[: self.limit])
+
+
+def encode(tokenizer: TransformTokenizer, text: str, special: bool = True) -> list[int]:
+    """An end token that closes the text is never spelled out in ordinary tokens."""
+    ids = tokenizer.encode(text, special)
+    if text.endswith(tokenizer.eos_token) and tokenizer.eos_token_id not in ids[-2:]:
+        return [*tokenizer.encode(text.removesuffix(tokenizer.eos_token), special), tokenizer.eos_token_id]
+    return ids
+
+
+def with_leading(tokenizer: TransformTokenizer, text: str) -> str:
+    """fms-hf-tuning adds the leading token also to a text that has it, which the encoder would not."""
+    bos = tokenizer.bos_token
+    return bos + text if bos and text.startswith(bos) and _can_double(tokenizer, bos) else text
+
+
+@functools.cache
+def _can_double(tokenizer: TransformTokenizer, bos: str) -> bool:
+    return tokenizer.encode(f"{bos}{bos}a", False) == tokenizer.encode(f"{bos}a")
+
+
+def with_end(tokenizer: TransformTokenizer, text: str) -> str:
+    """The text from which the encoder makes this text and an end token, even if it has one already."""
+    return text + tokenizer.eos_token if text.rstrip().endswith(tokenizer.eos_token) else text
+
+
+def join(tokenizer: TransformTokenizer, prompt: str, completion: str) -> tuple[str, str]:
+    """The two with a space between them unless they have one, divided where fms-hf-tuning's mask ends."""
+    if not prompt.endswith(_SPACES) and not completion.startswith(_SPACES):
+        completion = " " + completion
+    if not prompt[-1:].isspace() and completion.startswith(" "):
+        return prompt, completion
+    before, after = _LAST_WORD.search(prompt[-49:]), _FIRST_WORD.match(completion)
+    assert before and after
+    seam, whole = len(prompt) + _shift(tokenizer, before[0], after[0]), prompt + completion
+    return whole[:seam], whole[seam:]
+
+
+@functools.lru_cache(maxsize=2**14)
+def _shift(tokenizer: TransformTokenizer, before: str, after: str) -> int:
+    """fms-hf-tuning masks as many tokens as the prompt has alone, and whitespace merges otherwise once joined."""
+    count, ranges = len(tokenizer.encode(before, False)), tokenizer.ranges(before + after)
+    if not 0 < count <= len(ranges):
+        return 0
+    shift = ranges[count - 1][1] - len(before)
+    crossed = after[:shift] if shift > 0 else before[len(before) + shift :]
+    return shift if crossed.isspace() else 0  # never into the answer's first word
+
+
+def labels_after(tokenizer: TransformTokenizer, prompt: str, ids: list[int], special: bool) -> list[int]:
+    own = tokenizer.encode(prompt, special)
+    shared = next((i for i, (ours, theirs) in enumerate(zip(own, ids, strict=False)) if ours != theirs), len(own))
+    return [IGNORED] * len(ids[:shared]) + ids[shared:]
+
+
+def labels_by_markers(
+    tokenizer: TransformTokenizer, ids: list[int], limit: int | None, response: str, instruction: str | None
+) -> list[int]:
+    """Ready ids have no text to search, so the markers are found as tokens, as fms-hf-tuning's collator does."""
+    marker = _marker_ids(tokenizer, response)
+    if not instruction:
+        marker = marker[2:] or marker  # the first tokens may merge with what precedes them
+    starts = [place + len(marker) for place in _find(marker, ids[:limit])]
+    if not starts:
+        raise Skip("no response marker")
+    stops = _find(_marker_ids(tokenizer, instruction), ids) if instruction else []
+    labels = [IGNORED] * len(ids)
+    for start in starts if instruction else starts[-1:]:
+        stop = next((place for place in stops if place >= start), len(ids))
+        labels[start:stop] = ids[start:stop]
+    return labels
+
+
+@functools.cache
+def _marker_ids(tokenizer: TransformTokenizer, marker: str) -> list[int]:
+    return tokenizer.encode(marker, False)
+
+
+def _find(marker: list[int], ids: list[int]) -> list[int]:
+    return [i for i, token in enumerate(ids) if token in marker[:1] and ids[i : i + len(marker)] == marker]
