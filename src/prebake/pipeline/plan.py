@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -18,7 +18,7 @@ from prebake.store.hashing import key_of
 from prebake.store.shard import Reject
 
 _NOT_TOKENIZING = ("name", "weight", "paths", "dataset", "config", "split", "revision", "limit")
-_SAMPLE_RECORDS = 100
+_SAMPLE_RECORDS = 1000  # at most: recognition takes a few, unless a transform drops them
 _SAMPLE_UNIT_SIZE = 256 * 1024
 
 
@@ -89,15 +89,16 @@ def _recognise(
                 elif not first_bad:
                     first_bad.append(Rejected(unit.origins[origin], Reject(0, number, record.cause, record.way_out)))
 
-    sample = list(islice(good_records(), _SAMPLE_RECORDS))
-    if not sample and first_bad:
+    sample = islice(good_records(), _SAMPLE_RECORDS)
+    first = next(sample, None)
+    if first is None and first_bad:
         raise DataError(explain(first_bad[0], offer_skip=False))
-    if not sample:
+    if first is None:
         raise DataError(f'Source "{source.name}" is empty: no record in {where(source)}.\nCheck its paths.')
     try:
-        return encoding.recognise(source, [record for _, _, record in sample], tokenizer, code)
+        return encoding.recognise(source, (record for _, _, record in chain([first], sample)), tokenizer, code)
     except BadRecord as bad:
-        origin, number, _ = sample[0]
+        origin, number, _ = first
         raise DataError(f"{place_of(origin, number)}: {bad.cause}.\n{bad.way_out}.") from None
 
 

@@ -1,0 +1,91 @@
+"""Two ranks train from a stream over S3, with a cache a tenth of the data's size."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from prebake import files
+from tests.services.seaweed import free_ports
+from tests.support import GPT2, processes_marked, sentences, wait_until
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import json, os, pathlib, sys, time, zlib
+import torch, torch.distributed as dist
+import prebake
+
+inputs, cache, limit, pause_at = sys.argv[1:]
+rows = prebake.stream(inputs, cache, tokenizer=%r, seq_len=512, unit_size="200kB", shuffle_window="400kB",
+                      cache_limit=limit, num_rows=4800, workers=1)
+dist.init_process_group("gloo")
+loader = prebake.torch.Loader(rows, global_batch_size=32, micro_batch_size=8)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(50257, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+state = pathlib.Path(f"{cache}.state")
+if state.exists():
+    loader.load_state_dict(json.loads(state.read_text()))
+with open(f"{cache}.log-{loader.rank}", "a") as log:
+    for batch in loader:
+        model(batch["input_ids"]).square().mean().backward()
+        print(batch.step, zlib.crc32(batch["input_ids"].numpy()), file=log, flush=True)
+        if batch.ends_step:
+            optimizer.step()
+            optimizer.zero_grad()
+            if loader.step == int(pause_at):
+                dist.barrier()
+                if loader.rank == 0:
+                    pathlib.Path("state.new").write_text(json.dumps(loader.state_dict()))
+                    os.replace("state.new", state)
+                time.sleep(300)
+dist.destroy_process_group()
+"""
+
+
+def test_killed_ranks_resume_on_an_empty_cache_with_the_same_batches(tmp_path, s3):
+    size = 0
+    for number in range(10):
+        text = "".join(json.dumps({"text": text}) + "\n" for text in sentences(16_000, number)).encode()
+        files.write(f"{s3}/in/{number}.jsonl", [text])
+        size += len(text)
+    (tmp_path / "train.py").write_text(SCRIPT.replace("%r", repr(GPT2)))
+
+    def launch(cache, limit, pause_at=-1):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+        command = [
+            *torchrun,
+            f"--master-port={free_ports(1)[0]}",
+            "train.py",
+            f"{s3}/in",
+            cache,
+            str(limit),
+            str(pause_at),
+        ]
+        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PREBAKE_TEST_MARK": str(tmp_path)}
+        return psutil.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.DEVNULL)
+
+    assert launch("unbroken", size).wait() == 0
+
+    killed = launch("small", size // 10, pause_at=120)
+    wait_until(lambda: (tmp_path / "small.state").exists() or killed.poll() is not None, 200)
+    for process in [*killed.children(), killed]:
+        process.kill()
+    killed.wait()
+    wait_until(lambda: not processes_marked(tmp_path))
+    assert sum(path.stat().st_size for path in (tmp_path / "small").rglob("*") if path.is_file()) <= size // 10
+    (tmp_path / "small").rename(tmp_path / "lost")
+
+    assert launch("small", size // 10).wait() == 0
+    for rank in (0, 1):
+        batches = (tmp_path / f"small.log-{rank}").read_text()
+        assert batches == (tmp_path / f"unbroken.log-{rank}").read_text()
+        assert len(batches.splitlines()) == 300
+    (ledger,) = tmp_path.glob("small/.prebake/streams/*/ledger.jsonl")
+    saved = json.loads((tmp_path / "small.state").read_text())["ledger"][0]
+    built = [json.loads(line)["name"][1] for line in ledger.read_text().split("\n") if line]
+    assert min(built) == len(saved) - 1 > 10
+    wait_until(lambda: not processes_marked(tmp_path))

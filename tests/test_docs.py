@@ -1,0 +1,63 @@
+"""The manual's examples run, its links lead somewhere, and its references are complete."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from prebake.cli import COMMANDS, command_parser
+from prebake.recipe.load import TOP_KEYS
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+RUNNER = """
+import json, subprocess, sys
+names = {"__name__": "__main__"}
+for language, code in json.loads(sys.argv.pop()):
+    subprocess.run(["sh", "-ec", code], check=True) if language == "sh" else exec(code, names)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    """A page's blocks run in order, in one folder. Those marked `notest` need a cluster, a bucket or more code."""
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    command = [sys.executable, "-c", RUNNER, json.dumps(BLOCK.findall(page.read_text()))]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_every_recipe_key_is_in_the_reference():
+    reference = (ROOT / "docs/recipe.md").read_text()
+    assert [key for key in (*TOP_KEYS, "name", "paths", "weight") if f"`{key}`" not in reference] == []
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_is_in_the_manual(name):
+    manual = "".join(page.read_text() for page in PAGES)
+    own = [action for action in command_parser(name)._actions if not action.dest.startswith(("setting.", "help"))]
+    assert f"prebake {name}" in (ROOT / "docs/commands.md").read_text()
+    assert [a.option_strings for a in own if a.option_strings and not any(f in manual for f in a.option_strings)] == []
