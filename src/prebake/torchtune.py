@@ -1,0 +1,146 @@
+"""A dataset component for torchtune: `tune run ... dataset._component_=prebake.torchtune.dataset dataset.path=OUT`."""
+
+import logging
+import re
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from prebake import api, files
+from prebake.errors import UsageError, require
+from prebake.loading.reading import IGNORE
+from prebake.loading.rows import RowOrder, Rows
+from prebake.recipe.schema import Split
+
+torch = require("torch", "torch")
+try:
+    from torchtune.datasets import PackedDataset
+except ModuleNotFoundError:
+    PackedDataset = object
+
+__all__ = ["dataset"]
+
+_log = logging.getLogger("prebake")
+# Stock configs and Kubeflow's SDK say with these where raw records lie, which a prepared dataset has settled.
+_ABOUT_RECORDS = ("source", "data_dir", "data_files", "subset", "column", "column_map")
+
+
+def dataset(
+    tokenizer: Any,
+    *,
+    path: str | None = None,
+    packed: bool = False,
+    split: Split = "train",
+    cache: str | None = None,
+    cache_limit: int | str | None = None,
+    train_on_input: bool = False,
+    **settings: Any,
+) -> Any:
+    """The rows of the dataset at `path`, or else at `data_dir`. `settings` are those of `Dataset.rows`."""
+    if not (path := path or settings.pop("data_dir", None)):
+        raise UsageError(
+            "The config does not say where the data is.\nSet dataset.path to the output of prebake prepare."
+        )
+    data = api.open(str(path), cache=cache, cache_limit=cache_limit)
+
+    named = settings.get("source") in [source.name for source in data._manifest.sources]
+    source = settings.pop("source") if named else None
+    if ignored := [f"dataset.{key}" for key in _ABOUT_RECORDS if settings.pop(key, None) is not None]:
+        _log.warning(f"Ignoring {', '.join(ignored)}: the rows are those of {files.display(str(path))}.")
+    settings["packing"] = _packing(packed, settings.get("packing"), data._manifest.rows.packing)
+    if longest := getattr(tokenizer, "max_seq_len", None):
+        seq_len = settings.setdefault("seq_len", longest)
+        if isinstance(seq_len, int) and seq_len > longest:
+            raise UsageError(f"dataset.seq_len is {seq_len}, but tokenizer.max_seq_len is {longest}.\nRemove one.")
+
+    rows = data.rows(split, source, **settings)
+    _check_vocabulary(rows._order, tokenizer)
+    info = rows.info()
+    if train_on_input and info["trained_tokens"] < info["tokens"]:
+        raise UsageError(
+            "dataset.train_on_input is true, but this data was prepared with its prompts masked.\n"
+            "Set dataset.train_on_input=False, or prepare it with --train-on everything."
+        )
+    for warning in info["warnings"]:
+        _log.warning(warning)
+    return _Packed(rows) if packed else _Unpacked(rows)
+
+
+class _Unpacked:
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, list[int]]:
+        row = self._rows[index]
+        return {"tokens": row["input_ids"].tolist(), "labels": row["labels"].tolist()}
+
+
+class _Packed(PackedDataset):  # type: ignore[misc]
+    """In a list of datasets, torchtune tells packed ones by this base class and not by the config."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row, order = self._rows[index], self._rows._order
+        gap = order.settings.seq_len - len(row["input_ids"])
+        parts = {
+            "tokens": (row["input_ids"], np.full(gap, order.tokenizer.pad_id)),
+            "labels": (row["labels"], np.full(gap, IGNORE)),
+            "input_pos": (row["position_ids"], np.arange(gap)),
+            "seq_lens": (row["seq_lengths"], np.full(min(gap, 1), gap)),
+        }
+        return {key: torch.from_numpy(np.concatenate(pair, dtype=np.int64)) for key, pair in parts.items()}
+
+
+def _packing(packed: object, given: str | None, stored: str) -> str:
+    """torchtune picks its collator by `packed` alone, and with the wrong one documents would see each other."""
+    if not isinstance(packed, bool):
+        raise UsageError(f"dataset.packed must be True or False, not {packed!r}.")
+    fitting = "best_fit" if packed else "none"
+    packing = given or (fitting if stored == "best_fit" else stored)  # a recipe's default is no choice
+    if packed == (packing == "none"):
+        raise UsageError(
+            f"dataset.packed is {packed}, but the {'config' if given else 'recipe'} has packing: {packing}.\n"
+            f"Set dataset.packed={not packed}, or dataset.packing={fitting}. Neither tokenizes anything again."
+        )
+    return packing
+
+
+def _check_vocabulary(order: RowOrder, theirs: Any) -> None:
+    """Ids must mean the same to both. Encodings are not compared: torchtune may cut a text otherwise."""
+    if not hasattr(theirs, "decode"):
+        _log.warning(f"{type(theirs).__name__} cannot decode, so its vocabulary is not checked against the data's.")
+        return
+    ours = Tokenizer.from_buffer(files.read(order.folder.join(order.tokenizer.folder, "tokenizer.json")))
+    added = ours.get_added_tokens_decoder()
+
+    def refuse(difference: str) -> UsageError:
+        return UsageError(
+            f"The config's tokenizer has another vocabulary than that of the data, {order.tokenizer.name}: "
+            f"{difference}.\nPrepare the data with the model's own tokenizer.json."
+        )
+
+    size = order.tokenizer.vocab_size
+    for number in range(0, size, max(1, size // 1000)):
+        word = ours.decode([number]).strip()
+        if number in added or not re.fullmatch("[A-Za-z]+", word):  # decoders differ on spaces and broken characters
+            continue
+        try:
+            decoded = "".join(theirs.decode([number])).strip()
+        except (LookupError, TypeError, ValueError, RuntimeError):  # each has its own for an id that it lacks
+            decoded = ""
+        if decoded.lstrip("Ġ▁") != word:
+            raise refuse(f"id {number} is {word!r} in the data, and {repr(decoded) if decoded else 'nothing'} to it")
+    special = getattr(theirs, "special_tokens", None) or {}
+    for number, token in added.items():
+        # Llama 3's spare tokens are numbered differently in torchtune.
+        if special.get(token.content, number) != number and "reserved" not in token.content:
+            raise refuse(f"{token.content!r} is id {number} in the data, and {special[token.content]} to it")

@@ -1,0 +1,305 @@
+"""What the tests do with real trainers. It needs no pytest, so that it also runs on the older transformers.
+
+python -m tests.hf.scenarios FOLDER one|two
+"""
+
+import itertools
+import json
+import logging
+import math
+import random
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+import trl
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer, TrainerCallback
+
+import prebake
+
+WORDS = 200
+SEQ_LEN = 32
+KINDS = {"Trainer": (Trainer, transformers.TrainingArguments), "SFTTrainer": (trl.SFTTrainer, trl.SFTConfig)}
+
+
+def small_tokenizer():
+    vocabulary = {word: number for number, word in enumerate(["</s>", "<unk>", *(f"w{n}" for n in range(2, WORDS))])}
+    core = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", unk_token="<unk>", pad_token="</s>")
+
+
+def recipe(folder, count=60, **keys):
+    """Prompts and completions, and for each its ids and labels."""
+    rng = random.Random(count)
+    pairs = [[[rng.randrange(2, WORDS) for _ in range(rng.randint(3, 7))] for _ in range(2)] for _ in range(count)]
+    path = folder / f"pairs-{count}.jsonl"
+    if not path.exists():
+        texts = (["".join(f" w{number}" for number in half) for half in pair] for pair in pairs)
+        path.write_text("".join(json.dumps({"prompt": a, "completion": b}) + "\n" for a, b in texts))
+    documents = [([*a, *b, 0], [-100] * len(a) + [*b, 0]) for a, b in pairs]
+    return {"tokenizer": small_tokenizer(), "seq_len": SEQ_LEN, "sources": [{"paths": [str(path)]}], **keys}, documents
+
+
+def prepared(folder, count=60, **keys):
+    return prebake.prepare(recipe(folder, count, **keys)[0], folder / f"data-{count}-{len(keys)}", workers=1)
+
+
+def streamed(folder, cache, **keys):
+    written, _ = recipe(folder, 300, unit_size=2000, shuffle_window=4000, **keys)
+    return prebake.stream(written, folder / cache, workers=1)
+
+
+def tiny_model(family="llama", attention="sdpa"):
+    sizes = {"vocab_size": WORDS, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 32, "ffn_dim": 32, "word_embed_proj_dim": 16, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes, initializer_range=0.3, bos_token_id=0, eos_token_id=0)
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def make_trainer(kind, data, folder, model=None, validation=None, **settings):
+    """`trainer.seen` collects the rows that the model is trained on, without their padding."""
+    trainer_class, arguments = KINDS[kind]
+    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "bf16": False}
+    usual = {"per_device_train_batch_size": 2, "num_train_epochs": 1, "save_strategy": "no", "logging_steps": 1}
+    args = arguments(str(folder / "run"), **{**quiet, **usual, "learning_rate": 1e-2, **settings})
+    kwargs = prebake.hf.trainer_kwargs(data, args, validation=validation)
+    trainer = trainer_class(model=model or tiny_model(), processing_class=small_tokenizer(), **kwargs)
+    trainer.seen = []
+
+    def note(module, inputs):
+        if module.training:
+            trainer.seen += filter(None, map(trimmed, inputs[0].tolist()))
+
+    trainer.model.get_input_embeddings().register_forward_pre_hook(note)
+    return trainer
+
+
+def trimmed(ids):
+    """Without the last end token, which is also the padding."""
+    return list(itertools.dropwhile(lambda token: token == 0, ids[::-1]))[::-1]
+
+
+def ids_of(rows):
+    return [trimmed(row["input_ids"].tolist()) for row in rows]
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if key in entry and "train_loss" not in entry]
+
+
+def loss_alone(model, documents):
+    """The mean over trained tokens, with each document in a forward pass of its own."""
+    total = 0
+    for ids, labels in documents:
+        logits = model.eval()(input_ids=torch.tensor([ids])).logits[0, :-1]
+        total += torch.nn.functional.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum")
+    return total / sum(label != -100 for _, labels in documents for label in labels)
+
+
+def same_weights(one, other, tolerance=0.0):
+    pairs = zip(one.parameters(), other.parameters(), strict=True)
+    return all(torch.allclose(a, b, rtol=0, atol=tolerance) for a, b in pairs)
+
+
+@contextmanager
+def refused(words):
+    try:
+        yield
+    except prebake.UsageError as error:
+        assert words in str(error), error
+    else:
+        raise AssertionError(f"not refused: {words}")
+
+
+@contextmanager
+def warnings_logged():
+    messages = []
+    with mock.patch.object(logging.getLogger("prebake"), "warning", messages.append):
+        yield messages
+
+
+def one_step_equals_documents_alone(folder, kind, rows=None, attention="sdpa", ranks=1):
+    """All the data is one step, whose last batches are short or empty."""
+    documents = recipe(folder)[1]
+    rows = rows or prepared(folder).rows()
+    settings = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "per_device_train_batch_size": 6}
+    steps = math.ceil(len(rows) / 6 / ranks)
+    trainer = make_trainer(
+        kind, rows, folder, tiny_model("llama", attention), gradient_accumulation_steps=steps, **settings
+    )
+    trainer.train()
+
+    reference = tiny_model()
+    loss = loss_alone(reference, documents)
+    loss.backward()
+    torch.optim.SGD(reference.parameters(), lr=1.0).step()
+    assert math.isclose(*logged(trainer, "loss"), loss.item(), abs_tol=1e-3)
+    assert same_weights(trainer.model, reference, 1e-5)
+
+
+def every_layout_trains_like_documents_alone(folder, kind):
+    one_step_equals_documents_alone(folder, kind)
+    one_step_equals_documents_alone(folder, kind, attention="eager")
+    one_step_equals_documents_alone(folder, kind, prepared(folder).rows(packing="none"))
+    # Flash attention needs a GPU, but the others take its flat layout too.
+    with mock.patch("prebake.hf.callback.uses_flash_attention", return_value=True):
+        one_step_equals_documents_alone(folder, kind)
+
+
+def epochs_follow_the_order_and_are_shuffled_anew(folder, kind):
+    data = prepared(folder)
+    trainer = make_trainer(kind, data, folder, num_train_epochs=2, per_device_train_batch_size=4)
+    trainer.train()
+    count = len(data.rows())
+    assert trainer.seen == ids_of(data.rows(epochs=2))
+    assert trainer.seen[:count] != trainer.seen[count:]
+    assert logged(trainer, "tokens_seen")[-1] == 2 * sum(len(ids) for ids, _ in recipe(folder)[1])
+    assert all(0 < share < 1 for share in logged(trainer, "data_wait"))
+    assert all(speed > 0 for speed in logged(trainer, "tokens_per_second"))
+
+
+def resuming_is_exact(folder, kind):
+    count, steps = 19, 3  # the last step of an epoch is short
+    data = prepared(folder).rows(num_rows=count)
+    settings = {"num_train_epochs": 2, "gradient_accumulation_steps": 4, "save_strategy": "steps", "save_steps": 1}
+    whole = make_trainer(kind, data, folder, **settings)
+    whole.train()
+    for step, position in ((1, 8), (steps, count), (steps + 1, count + 8)):
+        resumed = make_trainer(kind, data, folder / "resumed", restore_callback_states_from_checkpoint=True, **settings)
+        with mock.patch.object(prebake.Rows, "_read", autospec=True, side_effect=prebake.Rows._read) as read:
+            resumed.train(str(folder / f"run/checkpoint-{step}"))
+        assert [p for call in read.call_args_list for p in call.args[1]] == list(range(position, 2 * count))
+        assert resumed.seen == whole.seen[position:]
+        assert same_weights(resumed.model, whole.model)
+        assert logged(resumed, "tokens_seen") == logged(whole, "tokens_seen")
+
+
+def a_stream_resumes_on_an_empty_cache(folder, kind):
+    settings = {"max_steps": 20, "per_device_train_batch_size": 5, "save_strategy": "steps", "save_steps": 18}
+    settings |= {"dataloader_num_workers": 2 if kind == "Trainer" else 0}
+    whole = make_trainer(kind, streamed(folder, "first"), folder, **settings)
+    assert not list(folder.glob("first/**/*.safetensors"))
+    whole.train()
+    expected = streamed(folder, "first")[:100]
+    assert whole.seen == ids_of(expected)
+    assert logged(whole, "tokens_seen")[-1] == sum(len(row["input_ids"]) for row in expected)
+
+    resumed = make_trainer(kind, streamed(folder, "second"), folder, **settings)
+    resumed.train(str(folder / "run/checkpoint-18"))
+    assert resumed.seen == whole.seen[90:]
+    assert same_weights(resumed.model, whole.model)
+    passed = streamed(folder, "first")._order.locate(np.arange(50))
+    shards = {shard.path for layout, *_ in passed for shard in layout.shards}
+    assert len(shards) > 1 and not any((folder / "second" / path).exists() for path in shards)
+
+
+def evaluation_covers_the_held_out_documents(folder, kind):
+    data = prepared(folder, validation=0.3)
+    held_out = [document.input_ids.tolist() for document in data.documents(split="validation")]
+    expected = loss_alone(tiny_model(), [document for document in recipe(folder)[1] if document[0] in held_out]).item()
+    for given in (data, data.rows(seed=5)):
+        metrics = make_trainer(kind, given, folder, per_device_eval_batch_size=64).evaluate()
+        assert math.isclose(metrics["eval_loss"], expected, abs_tol=1e-4)
+
+    short = data.rows(seq_len=4, packing="concat")  # many of these rows hold a prompt alone
+    trainer = make_trainer(kind, short, folder, per_device_eval_batch_size=1, logging_nan_inf_filter=False)
+    assert math.isfinite(trainer.evaluate()["eval_loss"])
+
+
+def a_model_that_leaks_is_refused(folder, kind):
+    data = prepared(folder)
+    for family in ("bloom", "opt") if transformers.__version__ < "5" else ("bloom",):
+        with refused('packing="none"'):
+            make_trainer(kind, data, folder, tiny_model(family, "eager")).train()
+        trainer = make_trainer(kind, data.rows(packing="none"), folder, tiny_model(family, "eager"), max_steps=2)
+        trainer.train()
+        assert trainer.seen == ids_of(data.rows(packing="none")[:4])
+
+
+def settings_that_would_break_rows_are_corrected(folder, kind):
+    settings = {"accelerator_config": {"split_batches": True, "dispatch_batches": True, "even_batches": False}}
+    if transformers.__version__ < "5":
+        settings |= {"group_by_length": True, "include_tokens_per_second": True}
+    else:
+        settings |= {"train_sampling_strategy": "group_by_length", "dataloader_in_order": False}
+    if kind == "SFTTrainer":
+        settings |= {"packing": True, "padding_free": True, "max_length": 8, "assistant_only_loss": True}
+    data = prepared(folder)
+    with warnings_logged() as messages:
+        make_trainer(kind, data, folder)
+        assert messages == []
+        trainer = make_trainer(kind, data, folder, **settings)
+    assert {message.split()[1] for message in messages} == {*settings.pop("accelerator_config"), *settings}
+    trainer.train()
+    assert trainer.seen == ids_of(data.rows())
+
+
+def reporters_get_the_figures(folder, kind):
+    class Reporter(TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            reported.append(dict(logs))
+
+    reported = []
+    with mock.patch("transformers.trainer.get_reporting_integration_callbacks", return_value=[Reporter]):
+        make_trainer(kind, prepared(folder), folder, max_steps=1).train()
+    assert {"tokens_seen", "tokens_per_second", "data_wait"} < reported[0].keys()
+
+
+def two_ranks(folder, kind):
+    def of_all_ranks(value):
+        torch.distributed.all_gather_object(values := [None, None], value)
+        return values
+
+    data = prepared(folder, 70, validation=0.1)
+    rows, size = data.rows(), 3
+    assert 0 < len(rows) % (2 * size) < size, "the last round must leave one rank short and the other empty"
+    settings = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 2, "eval_strategy": "epoch"}
+    settings |= {"accelerator_config": {"split_batches": True}, "save_strategy": "steps", "save_steps": 1}
+    whole = make_trainer(kind, data, folder, **settings)
+    whole.train()
+    for rank, seen in enumerate(of_all_ranks(whole.seen)):
+        assert seen == [ids for position, ids in enumerate(ids_of(rows)) if position // size % 2 == rank]
+    assert logged(whole, "tokens_seen")[-1] == sum(len(document) for document in data.documents())
+    assert all(map(math.isfinite, logged(whole, "loss") + logged(whole, "eval_loss")))
+
+    one_step_equals_documents_alone(folder, kind, ranks=2)
+
+    settings = {"max_steps": 12, "per_device_train_batch_size": 4, "save_strategy": "steps", "save_steps": 10}
+    whole = make_trainer(kind, streamed(folder, f"{kind}-first"), folder, **settings)
+    whole.train()
+    torch.distributed.barrier()
+    resumed = make_trainer(kind, streamed(folder, f"{kind}-second"), folder / "resumed", **settings)
+    resumed.train(str(folder / "run/checkpoint-10"))
+    assert resumed.seen == whole.seen[40:]
+    assert same_weights(resumed.model, whole.model, 1e-6)
+    expected = ids_of(streamed(folder, f"{kind}-first")[:96])
+    assert sorted(itertools.chain(*of_all_ranks(whole.seen))) == sorted(expected)
+
+
+ON_ONE_RANK = [
+    every_layout_trains_like_documents_alone,
+    epochs_follow_the_order_and_are_shuffled_anew,
+    resuming_is_exact,
+    a_stream_resumes_on_an_empty_cache,
+    evaluation_covers_the_held_out_documents,
+    a_model_that_leaks_is_refused,
+    settings_that_would_break_rows_are_corrected,
+    reporters_get_the_figures,
+]
+
+if __name__ == "__main__":
+    root = Path(sys.argv[1])
+    for kind in KINDS:
+        if sys.argv[2] == "two":
+            two_ranks(root, kind)
+            continue
+        for scenario in ON_ONE_RANK:
+            (folder := root / kind / scenario.__name__).mkdir(parents=True)
+            scenario(folder, kind)
