@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import sys
+from contextlib import redirect_stdout
 
 from prebake.cli.flags import add_recipe_flags, given_settings, positive
 
@@ -27,7 +29,8 @@ def run(arguments: argparse.Namespace) -> None:
     part = parse_part(arguments.part) if arguments.part else None
     recipe = api.load_recipe(arguments.inputs, given_settings(arguments))
     output = files.absolute(arguments.output)
-    outcome = prepare(recipe, output, workers=arguments.workers, executor=arguments.executor, part=part)
+    with redirect_stdout(sys.stderr):  # Ray and transforms print; stdout is for the result
+        outcome = prepare(recipe, output, workers=arguments.workers, executor=arguments.executor, part=part)
     if arguments.json:
         print(json.dumps({**(api.open(output).info() if outcome.manifest else {}), **run_facts(outcome)}, indent=2))
     else:

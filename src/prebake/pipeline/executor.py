@@ -2,12 +2,14 @@
 
 import math
 import os
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from prebake.errors import UsageError, suggestion
+from prebake.errors import UsageError, require, suggestion
+from prebake.files import FileInfo
 from prebake.pipeline.build import Builder
 
 EXECUTORS = ("local", "ray")
@@ -28,11 +30,20 @@ class Executor(Protocol):
 def check_executor(name: str, workers: int | None) -> None:
     if name not in EXECUTORS:
         raise UsageError(f'There is no executor "{name}". {suggestion(name, EXECUTORS)}')
+    if name == "ray":
+        require("ray", "ray")
     if workers is not None and workers < 1:
         raise UsageError(f"workers is {workers}. Give 1 or more, or leave it out to use every core.")
 
 
-def start_executor(name: str, builder: Builder, workers: int | None) -> Executor:
+def start_executor(
+    name: str, builder: Builder, workers: int | None, listed: Sequence[Sequence[FileInfo]] = ()
+) -> Executor:
+    """`listed` holds the files of each source, which workers on other machines must see too."""
+    if name == "ray":
+        from prebake.pipeline.ray import RayExecutor
+
+        return RayExecutor(builder, workers, listed)
     from prebake.pipeline.processes import ProcessExecutor
 
     return ProcessExecutor(builder, workers or usable_cores())

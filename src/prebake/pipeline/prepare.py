@@ -111,7 +111,7 @@ class Run:
         return outcome
 
     def _scheduler(self, builder: Builder) -> Scheduler:
-        return Scheduler(builder, start_executor(self.executor, builder, self.workers))
+        return Scheduler(builder, start_executor(self.executor, builder, self.workers, self.inputs.files))
 
     def _build_work(self, work: Sequence[Work], scheduler: Scheduler) -> list[list[Built]]:
         receipts = read_receipts(scheduler.builder, work)

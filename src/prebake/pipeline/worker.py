@@ -20,14 +20,14 @@ def serve(descriptor: int) -> None:
     try:
         builder = pickle.load(channel)
         while True:
-            pickle.dump(_call(builder, *pickle.load(channel)), channel, pickle.HIGHEST_PROTOCOL)
+            pickle.dump(call(builder, *pickle.load(channel)), channel, pickle.HIGHEST_PROTOCOL)
             sys.stdout.flush()
             channel.flush()
     except (EOFError, ConnectionError, pickle.UnpicklingError):
         os._exit(0)
 
 
-def _call(builder: object, method: str, arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
+def call(builder: object, method: str, arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
     try:
         return getattr(builder, method)(*arguments), None
     except (PrebakeError, Rejected) as error:
