@@ -64,6 +64,11 @@ def test_wrong_calls_are_refused_with_a_way_out(tmp_path, data, args):
         SFTTrainer(tiny_model(), processing_class=small_tokenizer(), **prebake.hf.trainer_kwargs(data, args))
 
 
+def test_epochs_that_multiply_are_warned_of(data, args, caplog):
+    prebake.hf.trainer_kwargs(data.rows(epochs=2), args)
+    assert "makes 6 passes" in caplog.text
+
+
 def test_leaving_out_the_callback_is_refused(data, args):
     with refused("add_callback"):
         Trainer(tiny_model(), **{**prebake.hf.trainer_kwargs(data, args), "callbacks": []}).train()

@@ -74,7 +74,7 @@ def _logits(model: Any, documents: tuple[Any, ...], flatten: bool, device: torch
             raise
         raise _leaks(model) from error
     logits = output.get("logits") if isinstance(output, Mapping) else next(iter(output[1:]), None)
-    return None if logits is None else logits.float()
+    return None if logits is None else logits[..., -len(ids) :, :].float()  # without a tuned prompt
 
 
 def _leaks(model: Any) -> UsageError:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from prebake.loading.reading import IGNORE
-from prebake.loading.rows import RowOrder, Rows
+from prebake.loading.rows import Row, RowOrder, Rows
 from prebake.torch.batch import Batch, Collator
 
 
@@ -19,7 +19,8 @@ class TrainerCollator:
         self.flatten = False  # decided once the model is known
         self._padded, self._flat = Collator(Rows(order)), Collator(Rows(order), flatten=True)
         # What a rank takes when the last step has no row left for it.
-        self._filler = {"input_ids": [order.tokenizer.pad_id] * 2, "labels": [IGNORE] * 2, "position_ids": np.arange(2)}
+        padding = np.full(2, order.tokenizer.pad_id)
+        self._filler: Row = {"input_ids": padding, "labels": np.full(2, IGNORE), "position_ids": np.arange(2)}
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
         rows = rows or [self._filler]

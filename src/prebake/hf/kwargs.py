@@ -55,6 +55,11 @@ def trainer_kwargs(data: Dataset | Rows, args: TrainingArguments, *, validation:
         raise UsageError("These are validation rows. Pass the train rows first, and these as validation=.")
 
     _correct(args, order.settings.seq_len)
+    if order.settings.epochs > 1 and args.num_train_epochs > 1 and args.max_steps <= 0 and args.process_index == 0:
+        logging.getLogger("prebake").warning(
+            f"The rows hold {order.settings.epochs} epochs and num_train_epochs is {args.num_train_epochs:g}, which "
+            f"makes {order.settings.epochs * args.num_train_epochs:g} passes over the data. Set one of them to 1."
+        )
     train, collator = TrainSet(_with_length(order, args)), TrainerCollator(order)
     return {
         "args": args,
