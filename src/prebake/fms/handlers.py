@@ -35,7 +35,10 @@ def apply(
     if text is None:
         return record
     whole = tokens.with_leading(tokenizer, _text(record, text))
-    return {"text": whole if whole.endswith(tokenizer.eos_token) else tokens.with_end(tokenizer, whole)}
+    if whole.endswith(tokenizer.eos_token):
+        return {"text": tokens.without_end(tokenizer, whole)}
+    # The trainer ends the column of this name even if only whitespace follows its last end token.
+    return {"text": tokens.with_end(tokenizer, whole) if text == "text" else whole}
 
 
 def _ready(record: Record, tokenizer: Tokenizer, response: str | None, instruction: str | None) -> Record:
@@ -96,7 +99,12 @@ def _mask_input(
 
 
 def _chat(record: Record, source: str) -> Record:
-    return {"messages": _column(record, source), "tools": record.get("tools"), "documents": record.get("documents")}
+    if tools := as_list(record.get("tools")):
+        from prebake.encoding.chat.tools import AsWritten
+
+        tools = AsWritten(tools)
+    tools = tools or record.get("tools")
+    return {"messages": _column(record, source), "tools": tools, "documents": record.get("documents")}
 
 
 def _mask_chat(record: Record, tokenizer: Tokenizer, source: str, limit: int | None) -> Record:

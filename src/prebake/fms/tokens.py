@@ -57,6 +57,12 @@ def with_end(tokenizer: TransformTokenizer, text: str) -> str:
     return text + tokenizer.eos_token if text.rstrip().endswith(tokenizer.eos_token) else text
 
 
+def without_end(tokenizer: TransformTokenizer, text: str) -> str:
+    """The encoder adds the end token by its id; spelled out, it would be counted as if the data held it."""
+    rest = text.removesuffix(tokenizer.eos_token)
+    return text if rest[-1:].isspace() or rest.endswith(tokenizer.eos_token) else rest
+
+
 def join(tokenizer: TransformTokenizer, prompt: str, completion: str) -> tuple[str, str]:
     """The two with a space between them unless they have one, divided where fms-hf-tuning's mask ends."""
     if not prompt.endswith(_SPACES) and not completion.startswith(_SPACES):

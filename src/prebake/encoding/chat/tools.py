@@ -6,11 +6,17 @@ from prebake.encoding.chat.values import excerpt, fields, parse_json, without_nu
 from prebake.errors import BadRecord
 
 
+class AsWritten(list[Any]):
+    """Tool definitions that keep their own shape, as another trainer would give them to the template."""
+
+
 def read_tools(tools: Any, null_filled: bool) -> list[dict[str, Any]] | None:
     # Null is a value in its own right for these keys of a schema, unless a table has filled in others too.
     real_nulls = ("default", "const")
     null_filled = null_filled or without_nulls(tools, real_nulls) != tools
     definitions = _objects(tools, "the tools", () if null_filled else real_nulls)
+    if isinstance(tools, AsWritten):
+        return definitions or None
     return [_tool(definition) for definition in definitions] or None
 
 

@@ -1,0 +1,220 @@
+import errno
+import json
+import os
+import signal
+import struct
+import subprocess
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import prebake
+from prebake.cli import main
+from prebake.export import chunks, mds, megatron, parquet, run
+from tests.fms.configs import examples
+from tests.support import GPT2, ids_of, python_of, write_jsonl
+
+
+def export(dataset, to, destination, *flags):
+    return main(["export", str(dataset), "--to", to, "-o", str(destination), *flags])
+
+
+def columns(folder):
+    return pq.read_table(folder).to_pydict()
+
+
+def samples(folder):
+    """The values of an MDS folder's one column, by the format's description."""
+    for shard in json.loads((folder / "index.json").read_text())["shards"]:
+        data = (folder / shard["raw_data"]["basename"]).read_bytes()
+        assert len(data) == shard["raw_data"]["bytes"] <= shard["size_limit"]
+        count, *offsets = struct.unpack_from(f"<{shard['samples'] + 2}I", data)
+        yield from (data[offsets[i] + 4 : offsets[i + 1]] for i in range(count))
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_TOKENS", 300)
+    monkeypatch.setattr(parquet, "FILE_TOKENS", 2000)
+    monkeypatch.setattr(mds, "SHARD_SIZE", 4000)
+    monkeypatch.setattr(megatron, "_STEP", 7)
+
+
+def test_parquet_holds_the_documents_and_their_masks(mixed, tmp_path, capsys):
+    assert export(mixed, "parquet", tmp_path / "new/p") == 0
+    assert list(zip(*columns(tmp_path / "new/p").values(), strict=True)) == examples(prebake.open(mixed))
+    assert len(os.listdir(tmp_path / "new/p")) > 1
+    said = capsys.readouterr()
+    assert "weights are not applied" in said.err
+    assert "--split validation" in said.out
+
+
+def test_a_split_and_a_source_are_chosen(mixed, tmp_path, capsys):
+    assert export(mixed, "parquet", tmp_path, "--split", "validation", "--source", "notes") == 0
+    assert columns(tmp_path)["input_ids"] == ids_of(prebake.open(mixed).documents("notes", "validation"))
+    assert export(mixed, "parquet", tmp_path / "none", "--split", "validation", "--source", "pairs") == 1
+    assert "no validation documents" in capsys.readouterr().err
+
+
+def test_parquet_rows_are_the_loaders_rows(mixed, tmp_path, capsys):
+    assert export(mixed, "parquet", tmp_path, "--seq-len", "16", "--seed", "3") == 0
+    rows = list(prebake.open(mixed).rows(seq_len=16, seed=3))
+    assert columns(tmp_path) == {key: [row[key].tolist() for row in rows] for key in rows[0]}
+    warnings = capsys.readouterr().err
+    assert "lets attention cross" in warnings
+    assert "are cut" in warnings
+
+
+@pytest.mark.parametrize("flags", [(), ("--packing", "none")])
+def test_masks_are_dropped_on_request(mixed, tmp_path, flags):
+    assert export(mixed, "parquet", tmp_path, "--drop-masks", *flags) == 0
+    ids, labels = columns(tmp_path).values()
+    assert [row[1:] for row in ids] == [row[1:] for row in labels]
+
+
+@pytest.mark.parametrize(
+    ("to", "flags", "words"),
+    [
+        ("megatron", (), '"pairs" has loss masks'),
+        ("megatron", ("--rows", "--drop-masks"), "its own rows"),
+        ("mds", ("--source", "notes", "--stride", "64"), "overlap"),
+        ("parquet", ("--source", "note"), 'Did you mean "notes"'),
+    ],
+)
+def test_what_a_format_cannot_hold_is_refused(mixed, tmp_path, capsys, to, flags, words):
+    assert export(mixed, to, tmp_path / "x", *flags) == 2
+    assert words in capsys.readouterr().err
+    assert not os.listdir(tmp_path)
+
+
+def test_megatrons_index_points_at_each_document(mixed, tmp_path):
+    assert export(mixed, "megatron", tmp_path / "m", "--drop-masks") == 0
+    documents = ids_of(prebake.open(mixed).documents())
+    count, lengths = len(documents), [len(ids) for ids in documents]
+    starts = [2 * sum(lengths[:number]) for number in range(count)]
+    layout = f"<9sQBQQ{count}i{count}q{count + 1}q"
+    expected = struct.pack(layout, b"MMIDIDX\0\0", 1, 8, count, count + 1, *lengths, *starts, *range(count + 1))
+    assert (tmp_path / "m.idx").read_bytes() == expected
+    assert np.fromfile(tmp_path / "m.bin", "<u2").tolist() == [*chain(*documents)]
+
+
+def test_mds_for_pretraining_holds_every_token_in_rows(mixed, tmp_path):
+    assert export(mixed, "mds", tmp_path, "--source", "notes") == 0
+    rows = [np.frombuffer(value[2:], "<i4").tolist() for value in samples(tmp_path)]
+    assert [*chain(*rows)] == [*chain(*ids_of(prebake.open(mixed).documents("notes")))]
+    assert max(map(len, rows)) == 128
+
+
+def test_mds_for_fine_tuning_keeps_the_masks_as_turns(tmp_path, capsys):
+    ready = [([1, 2, 3, 4, 5, 6], [-100, 2, 3, -100, 5, -100]), ([7, 8], [7, 8])]
+    records = write_jsonl(tmp_path / "d.jsonl", [{"input_ids": ids, "labels": labels} for ids, labels in ready])
+    prebake.prepare([records], tmp_path / "data", tokenizer=GPT2)
+    assert export(tmp_path / "data", "mds", tmp_path / "m") == 0
+    assert [json.loads(value) for value in samples(tmp_path / "m")] == [
+        [{"input_ids": [1], "labels": [2, 3]}, {"input_ids": [4], "labels": [5]}],
+        [{"input_ids": [], "labels": [7, 8]}],
+    ]
+    warnings = capsys.readouterr().err
+    assert "target_responses: all" in warnings
+    assert "1 samples lose the untrained tokens" in warnings
+
+
+@pytest.mark.parametrize(
+    ("to", "destination", "status"),
+    [("parquet", ".", 2), ("mds", "m.bin", 2), ("megatron", "m", 2), ("megatron", "m.bin/x", 1), ("megatron", "n/", 2)],
+)
+def test_the_users_files_are_left_alone(mixed, tmp_path, to, destination, status):
+    (tmp_path / "m.bin").write_text("mine")
+    assert export(mixed, to, f"{tmp_path}/{destination}", "--drop-masks") == status
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"m.bin": "mine"}
+
+
+@pytest.mark.parametrize("to", ["parquet", "megatron", "mds"])
+@pytest.mark.parametrize("ending", ["full disk", signal.SIGINT, signal.SIGTERM])
+def test_a_failed_export_leaves_nothing(mixed, tmp_path, monkeypatch, capsys, to, ending):
+    def failing(*arguments):
+        yield from chunks.document_chunks(*arguments)
+        if ending == "full disk":
+            raise OSError(errno.ENOSPC, "full")
+        signal.raise_signal(ending)
+
+    monkeypatch.setattr(run, "document_chunks", failing)
+    try:
+        status = export(mixed, to, tmp_path / "x", *(["--drop-masks"] if to == "megatron" else []))
+    except SystemExit as exit:
+        status = exit.code
+    assert status == (1 if ending == "full disk" else 130)
+    assert "Nothing was exported" in capsys.readouterr().err
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.slow
+def test_datasets_loads_the_parquet_folder(mixed, tmp_path):
+    import datasets
+
+    assert export(mixed, "parquet", tmp_path / "p") == 0
+    paths = sorted(map(str, (tmp_path / "p").iterdir()))
+    loaded = datasets.Dataset.from_parquet(paths, cache_dir=str(tmp_path / "cache"))
+    assert [(row["input_ids"], row["labels"]) for row in loaded] == examples(prebake.open(mixed))
+
+
+@pytest.mark.slow
+def test_megatron_and_mosaic_read_what_they_would_write(mixed, tmp_path, monkeypatch):
+    python, data = python_of("readers"), prebake.open(mixed)
+    assert export(mixed, "megatron", tmp_path / "narrow", "--drop-masks") == 0
+    wide = chunks.Chunk(np.array([70000, 1, 2]), np.array([0, 2, 3]), np.ones(3, bool))
+    megatron.write_megatron([wide], str(tmp_path / "wide"), 70001)
+    assert export(mixed, "mds", tmp_path / "turns", "--source", "pairs") == 0
+    monkeypatch.setattr(mds, "SHARD_SIZE", 2**26)
+    assert export(mixed, "mds", tmp_path / "tokens", "--source", "notes", "--seq-len", "300") == 0
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "TMPDIR": str(tmp_path)}
+    script = Path(__file__).with_name("read_back.py")
+    done = subprocess.run([python, script, tmp_path], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+    read = json.loads((tmp_path / "read.json").read_text())
+    assert (read["narrow"], read["wide"]) == (ids_of(data.documents()), [[70000, 1], [2]])
+    assert [*chain(*read["tokens"])] == [*chain(*ids_of(data.documents("notes")))]
+    pairs = [(turn["input_ids"], turn["labels"]) for (turn,) in read["turns"]]
+    assert pairs == [
+        (d.input_ids[~d.loss_mask].tolist(), d.input_ids[d.loss_mask].tolist()) for d in data.documents("pairs")
+    ]
+    for name in ("narrow{}.idx", "narrow{}.bin", "wide{}.idx", "tokens{}/index.json", "tokens{}/shard.00000.mds"):
+        assert (tmp_path / name.format("")).read_bytes() == (tmp_path / name.format("-rewritten")).read_bytes()
+
+
+@pytest.mark.slow
+def test_fms_hf_tuning_trains_from_the_parquet_folder(mixed, tmp_path):
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    python = python_of("fms")
+    assert export(mixed, "parquet", tmp_path / "p", "--packing", "none") == 0
+    config = LlamaConfig(
+        vocab_size=50257, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    (tmp_path / "c.yaml").write_text("datasets: [{name: baked, data_paths: [p]}]")
+    flags = {
+        "model_name_or_path": "model",
+        "tokenizer_name_or_path": next(mixed.glob("tokenizers/*")),
+        "data_config_path": "c.yaml",
+        "output_dir": "run",
+        "max_steps": 2,
+        "per_device_train_batch_size": 1,
+        "logging_strategy": "steps",
+        "logging_steps": 1,
+        "use_flash_attn": False,
+        "use_cpu": True,
+        "bf16": False,
+        "torch_dtype": "float32",
+        "report_to": "none",
+    }
+    command = [python, "-m", "tuning.sft_trainer", *(f"--{key}={value}" for key, value in flags.items())]
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hf")}
+    environment["TERMINATION_LOG_FILE"] = str(tmp_path / "error.log")
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.count("'loss'") == 2
