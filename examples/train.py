@@ -16,13 +16,15 @@ import prebake
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--recipe", default=Path(__file__).with_name("recipe.yaml"))
+parser.add_argument("--data", default=os.environ.get("PREBAKE_DATA"), help="a prepared dataset, instead of the recipe")
 parser.add_argument("--out", type=Path, default=Path("out/train"))
 parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--global-batch-size", type=int, default=4)
 args = parser.parse_args()
 
 # Every rank makes this call. One of them tokenizes, and only the first time.
-data = prebake.prepare(args.recipe, args.out / "data")
+data = prebake.open(args.data) if args.data else prebake.prepare(args.recipe, args.out / "data")
+args.out.mkdir(parents=True, exist_ok=True)
 if "WORLD_SIZE" in os.environ:
     dist.init_process_group("gloo")
 rows = data.rows(num_rows=args.steps * args.global_batch_size)

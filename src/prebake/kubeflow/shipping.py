@@ -1,0 +1,118 @@
+"""The files that travel in a ConfigMap: the recipe as pods must read it, its transforms, and the trainer's file."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from prebake import api, encoding, files
+from prebake.errors import UsageError
+from prebake.kubeflow.job import DATASET, MODEL, SHIPPED, Job, refuse_credentials
+from prebake.kubeflow.text import to_yaml
+from prebake.recipe.load import RUN_KEYS, read_recipe
+from prebake.recipe.schema import Recipe, Source
+
+RECIPE = "recipe.yaml"
+
+
+class Shipment:
+    def __init__(self, job: Job) -> None:
+        self.files: dict[str, bytes] = {}  # by their paths below SHIPPED
+        self._job = job
+
+    def add_recipe(self, inputs: list[str], settings: Mapping[str, Any]) -> Recipe:
+        if self._job.model_uri and "tokenizer" not in {**read_recipe(inputs)[0], **settings}:
+            settings = {**settings, "tokenizer": MODEL}
+        recipe = api.load_recipe(inputs, settings)
+        if not isinstance(recipe.tokenizer, str):
+            raise UsageError(
+                "A tokenizer that is put together here, as by add_special_tokens, cannot reach the pods.\n"
+                "Save it with the model, and name that."
+            )
+        plain = {key: value for key, value in recipe.chosen().items() if key in RUN_KEYS}
+        plain["tokenizer"] = self._tokenizer(recipe.tokenizer, recipe.folder)
+        plain["sources"] = [self._source(source, recipe.folder) for source in recipe.sources]
+        for text in _strings(plain):
+            refuse_credentials(text, "The recipe", queries=False)
+        self._add(RECIPE, to_yaml({**plain, **recipe.rows.chosen()}).encode())
+        return recipe
+
+    def add_file(self, path: str) -> str:
+        """Where the trainer finds a file of this machine. An absolute path that is not here is in its image."""
+        if os.path.isabs(path) and not os.path.exists(path):
+            return path
+        try:
+            content = files.read(files.absolute(path))
+        except FileNotFoundError:
+            raise UsageError(
+                f"There is no file {path}.\nGive a file to send along, or an absolute path in the trainer's image."
+            ) from None
+        self._add(name := f"trainer/{os.path.basename(path)}", content)
+        return f"{SHIPPED}/{name}"
+
+    def _add(self, path: str, content: bytes) -> None:
+        if self.files.setdefault(path, content) != content:
+            raise UsageError(f"Two different files would both be {SHIPPED}/{path} in the pods. Rename one.")
+
+    def _tokenizer(self, name: str, folder: str) -> str:
+        if not (files.is_remote(name) or os.path.isabs(name) or name.startswith(".") or name.endswith(".json")):
+            return name
+        if not (files.is_remote(name) or _below(name, MODEL) or _below(name, DATASET)):
+            raise UsageError(
+                f"The tokenizer {name} is on this machine, and the pods will not have it.\n"
+                f"Give a hub name, a bucket's folder, or {MODEL} with --model-uri."
+            )
+        return self._path(name, folder)
+
+    def _source(self, source: Source, folder: str) -> dict[str, Any]:
+        template = source.chat_template or ""
+        if _below(template, MODEL) or _below(template, DATASET) or files.is_remote(template):
+            self._path(template, folder)
+        else:
+            source = encoding.settle_template(source)
+        plain: dict[str, Any] = msgspec.to_builtins(source.chosen())
+        if source.paths:
+            plain["paths"] = [self._path(path, folder) for path in source.paths]
+        code = encoding.collect_transform(source, folder)
+        if code and not code.installed:
+            plain["transform"] = f"{code.module}:{code.function}"
+            for name, module in code.modules.items():
+                if os.path.isfile(module.path):  # a package may have no __init__.py
+                    self._add(name.replace(".", "/") + ("/__init__.py" if module.is_package else ".py"), module.source)
+        return plain
+
+    def _path(self, path: str, folder: str) -> str:
+        """The dataset's folder in a pod stands for the recipe's folder here."""
+        if files.is_remote(path):
+            refuse_credentials(path, "The recipe")
+            return path
+        if not (_below(path, DATASET) or _below(path, MODEL)):
+            start = next((start for start in (folder, os.getcwd()) if _below(path, start)), None)
+            if start is None:
+                raise UsageError(
+                    f"The pods will not have {path}.\n"
+                    f"Give a bucket's address, or a path below the recipe's folder, which there becomes {DATASET}."
+                )
+            path = os.path.normpath(os.path.join(DATASET, os.path.relpath(path, start)))
+        flag, uri = (
+            ("--model-uri", self._job.model_uri) if _below(path, MODEL) else ("--dataset-uri", self._job.dataset_uri)
+        )
+        if not (uri or self._job.claim):
+            raise UsageError(
+                f"The pods would read {path}, and nothing puts it there.\n"
+                f"Pass {flag} to have it downloaded, or a --claim that holds it; or name a bucket in the recipe."
+            )
+        return path
+
+
+def _below(path: str, folder: str) -> bool:
+    return os.path.join(os.path.normpath(path), "").startswith(os.path.join(folder, ""))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)

@@ -1,0 +1,134 @@
+"""What Kubeflow Trainer 2.3, JobSet and the kubelet do with manifests, as their sources tell."""
+
+import base64
+import copy
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from tests.services.seaweed import free_ports
+from tests.support import run
+
+ANCESTOR = "trainer.kubeflow.org/trainjob-ancestor-step"
+IMAGES = ["--image", "example.com/prebake:1", "--trainer-image", "example.com/trainer:1"]
+
+
+def generate(*arguments, **options):
+    result = run("kubeflow", "--name", "demo", *IMAGES, *arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def by_kind(text):
+    return {document["kind"]: document for document in yaml.safe_load_all(text)}
+
+
+def pod_of(job):
+    return job["template"]["spec"]["template"]["spec"]
+
+
+def ancestor_of(job):
+    return job["template"].get("metadata", {}).get("labels", {}).get(ANCESTOR)
+
+
+def jobs_of(objects):
+    """The JobSet's jobs by name, with what the controller and JobSet's defaults add."""
+    jobs = copy.deepcopy(objects["TrainingRuntime"]["spec"]["template"]["spec"]["replicatedJobs"])
+    trainer = objects["TrainJob"]["spec"]["trainer"]
+    for job in jobs:
+        spec = job["template"]["spec"]
+        count = trainer["numNodes"] if ancestor_of(job) == "trainer" else spec.get("parallelism", 1)
+        spec.update(parallelism=count, completions=count)
+        spec.setdefault("completionMode", "Indexed")
+        pod_of(job).setdefault("restartPolicy", "OnFailure")
+        if ancestor_of(job) == "trainer":
+            node = pod_of(job)["containers"][0]
+            node.update(command=trainer["command"], args=trainer.get("args", []))
+            node.update(resources=trainer.get("resourcesPerNode", {}))
+    return {job["name"]: job for job in jobs}
+
+
+def expand(word, variables):
+    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[0] == "$$" else variables.get(m[1], m[0]), word)
+
+
+def shipped_files(objects):
+    config_map = objects["ConfigMap"]
+    content = {key: text.encode() for key, text in config_map["data"].items()}
+    content |= {key: base64.b64decode(text) for key, text in config_map.get("binaryData", {}).items()}
+    (volume,) = [v["configMap"] for v in pod_of(jobs_of(objects)["prepare"])["volumes"] if "configMap" in v]
+    assert volume["name"] == config_map["metadata"]["name"]
+    return {item["path"]: content[item["key"]] for item in volume["items"]}
+
+
+class Cluster:
+    """Runs each container as a local process. A mount is a folder, whose path replaces the mount's in all text."""
+
+    def __init__(self, folder, download, secret=None, trainer_python=sys.executable):
+        self.folder, self.claim = folder, folder / "claim"
+        self._download = download  # stands in for the stock initializers: (STORAGE_URI, folder)
+        self._secret = secret or {}
+        self._trainer_python = Path(trainer_python)
+        (folder / "no-engine").mkdir(parents=True)
+        (folder / "no-engine/fastokens.py").write_text("raise SystemExit('the trainer tried to tokenize')")
+
+    def run(self, text):
+        """What the pods of each job printed."""
+        objects, printed = by_kind(text), {}
+        for name, job in jobs_of(objects).items():
+            assert all(other["name"] in printed for other in job.get("dependsOn", []))
+            printed[name] = self._run_job(objects, name, job)
+        return printed
+
+    def _run_job(self, objects, name, job):
+        (container,) = pod_of(job)["containers"]
+        mounts = {
+            mount["mountPath"]: self.claim / mount["subPath"] if "subPath" in mount else self.folder / mount["name"]
+            for mount in container["volumeMounts"]
+        }
+        for folder in mounts.values():
+            folder.mkdir(parents=True, exist_ok=True)
+
+        def local(text):
+            return re.sub("|".join(mounts), lambda match: str(mounts[match[0]]), text)
+
+        variables = {}
+        for variable in container["env"]:
+            if "value" in variable:
+                variables[variable["name"]] = local(expand(variable["value"], variables))
+            elif (key := variable["valueFrom"]["secretKeyRef"]["key"]) in self._secret:
+                variables[variable["name"]] = self._secret[key]
+        if name.endswith("-initializer"):
+            return self._download(variables["STORAGE_URI"], mounts[f"/workspace/{name.removesuffix('-initializer')}"])
+        for path, content in shipped_files(objects).items():
+            (file := mounts["/etc/prebake"] / path).parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(local(content.decode()))
+
+        python = self._trainer_python if name == "node" else Path(sys.executable)
+        variables |= {"PATH": str(python.parent), "HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+        variables |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+        variables.setdefault("HOME", str(self.folder))
+        count = job["template"]["spec"]["completions"]
+        if name == "node":
+            variables |= {"PET_NNODES": str(count), "PET_NPROC_PER_NODE": "1", "PET_MASTER_ADDR": "127.0.0.1"}
+            variables |= {"PET_MASTER_PORT": str(free_ports(1)[0]), "PYTHONPATH": str(self.folder / "no-engine")}
+        command = [local(expand(word, variables)) for word in container["command"] + container.get("args", [])]
+        read_only = [mounts[mount["mountPath"]] for mount in container["volumeMounts"] if mount.get("readOnly")]
+        before = _stamps(read_only)
+        pods = []
+        for index in map(str, range(count)):
+            own = {**variables, "JOB_COMPLETION_INDEX": index, "PET_NODE_RANK": index}
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            pods.append(subprocess.Popen(command, env=own, cwd=self.folder, **pipes))
+        printed = "".join(pod.communicate()[0] for pod in pods)
+        assert [pod.returncode for pod in pods] == [0] * count, printed
+        assert _stamps(read_only) == before
+        return printed
+
+
+def _stamps(folders):
+    return {path: os.stat(path).st_mtime_ns for folder in folders for path in folder.rglob("*")}

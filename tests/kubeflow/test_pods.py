@@ -1,0 +1,81 @@
+"""The generated containers' commands and variables, run as local processes."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+import prebake
+from prebake import files
+from tests.kubeflow.cluster import Cluster, generate
+from tests.services.seaweed import KEY_ID, SECRET
+from tests.support import GPT2, ROOT, gpt2_ids, ids_of, python_of, reference, sentences, write_jsonl
+
+pytestmark = pytest.mark.slow
+
+TEXTS = sentences(300)
+TRAIN = ["--script", ROOT / "examples/train.py", "--cpus", "1", "--seq-len", "64", "--unit-size", "10kB"]
+
+
+def download(uri, folder):
+    """Like the S3 initializer, it writes every file anew each time."""
+    if uri == "hf://demo/model":
+        reference(GPT2).save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>"}')
+    else:
+        write_jsonl(folder / "data/logs.jsonl", TEXTS)
+
+
+def test_two_nodes_train_on_what_two_pods_prepared_and_the_next_job_reuses_it(tmp_path):
+    (tmp_path / "mine/tools").mkdir(parents=True)
+    (tmp_path / "mine/tools/case.py").write_text("shout = str.upper")
+    (tmp_path / "mine/fix.py").write_text("from tools import case\ndef fix(r): return {'text': case.shout(r['text'])}")
+    recipe = tmp_path / "mine/recipe.yaml"
+    recipe.write_text(yaml.safe_dump({"sources": [{"paths": ["data/*.jsonl"], "transform": "fix:fix"}]}))
+    (tmp_path / "mine/idle.py").touch()
+    common = [recipe, *TRAIN, "--dataset-uri", "s3://demo/data", "--model-uri", "hf://demo/model"]
+    first = generate(*common, "--parts", "2", "--nodes", "2", "--args=--steps 1 --out /workspace/output")
+    second = generate(*common, "--job", "next", "--seq-len", "32", "--script", tmp_path / "mine/idle.py")
+    shutil.rmtree(tmp_path / "mine")
+
+    cluster = Cluster(tmp_path / "cluster", download)
+    printed = cluster.run(first)
+    assert "is up to date" in printed["finish"]
+    assert re.search(r"step 0 +loss \d", printed["node"])
+    assert (cluster.claim / "output/demo/checkpoint.pt").exists()
+    tokens = cluster.claim / "tokens/demo"
+    assert ids_of(prebake.open(tokens).documents()) == gpt2_ids([text.upper() for text in TEXTS])
+    assert f"0 built, {len(list(tokens.glob('shards/*')))} reused" in cluster.run(second)["prepare"]
+
+
+def test_a_bucket_is_reached_with_the_initializers_keys(tmp_path, s3, s3_endpoint):
+    download("hf://demo/model", tmp_path)
+    for path in [*tmp_path.glob("*.json"), write_jsonl(tmp_path / "logs.jsonl", TEXTS)]:
+        files.write(f"{s3}/{path.name}", [path.read_bytes()])
+    places = [f"{s3}/logs.jsonl", "--tokenizer", f"{s3}/tokenizer.json", "--tokens", f"{s3}/tokens"]
+    text = generate(*places, *TRAIN, "--secret", "keys", "--args=--steps 1")
+    assert "persistentvolumeclaim" not in text.lower()
+    for name in ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        assert text.count(f"name: {name}\n") == 2  # before anything runs: without them it would turn to AWS itself
+    secret = {"ENDPOINT": s3_endpoint, "ACCESS_KEY_ID": KEY_ID, "SECRET_ACCESS_KEY": SECRET, "REGION": "us-east-1"}
+    assert re.search(r"step 0 +loss \d", Cluster(tmp_path / "cluster", None, secret).run(text)["node"])
+    assert ids_of(prebake.open(f"{s3}/tokens").documents()) == gpt2_ids(TEXTS)
+
+
+def test_torchtune_trains_on_the_prepared_rows(tmp_path):
+    python = python_of("torchtune")
+
+    def download(uri, folder):
+        if uri == "hf://demo/model":
+            subprocess.run([python, ROOT / "examples/torchtune_model.py", folder], check=True)
+        else:
+            shutil.copy(ROOT / "examples/data/chats.jsonl", folder)
+
+    places = ["chats.jsonl", "--dataset-uri", "hf://demo/chats", "--model-uri", "hf://demo/model", "--cpus", "1"]
+    tune = ["--torchtune", "full_finetune_single_device", ROOT / "examples/torchtune.yaml"]
+    text = generate(*places, *tune, "--args=model_dir=/workspace/model max_steps_per_epoch=1")
+    cluster = Cluster(tmp_path, download, trainer_python=python)
+    assert re.search(r"Step 1 \| loss:\d", cluster.run(text)["node"])
+    assert list((cluster.claim / "output/demo").iterdir())
