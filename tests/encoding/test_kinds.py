@@ -21,6 +21,7 @@ WORDS = st.lists(st.sampled_from([" ", "a", "the", "\n", "é", "港", "🙂", "1
     ("record", "settings", "expected"),
     [
         ({" Text ": "one", "label": True}, {}, f"one{END}"),
+        ({"text": "2024-03-01", "meta": {"k": None}}, {}, f"2024-03-01{END}"),
         ({"sentence": "one", "n": 2}, {}, f"one{END}"),
         ({"prompt": "Mood: ", "completion": "calm"}, {}, f"Mood:⟦ calm{END}⟧"),
         ({"prompt": "Mood: ", "completion": "calm"}, {"train_on": "everything"}, f"Mood: calm{END}"),
@@ -31,6 +32,7 @@ WORDS = st.lists(st.sampled_from([" ", "a", "the", "\n", "é", "港", "🙂", "1
             {},
             f"### Instruction:\nAdd\n\n1 2\n\n### Response:\n⟦3{END}⟧",
         ),
+        ({"order": {"items": "rope"}}, {"text": "{{ order.items }}"}, f"rope{END}"),
         ({"text": "Q: a\nA: b"}, {"response_marker": "A:"}, f"Q: a\nA:⟦ b{END}⟧"),
         (
             {"input_ids": [15496, 995, 0], "labels": [-100, 995, -100], "attention_mask": [1, 1, 0]},
@@ -56,6 +58,15 @@ def test_chats_in_any_form_train_the_reply(record):
     [document] = shown(encode([record], SMOL), SMOL)
     assert document.endswith(ANSWERED)
     assert document.count("⟦") == 1
+
+
+@pytest.mark.parametrize("column", ["system", "System_Prompt"])
+@pytest.mark.parametrize(
+    "record", [{"messages": [HI, YO]}, {"instruction": "Hi", "output": "Yo"}, {"prompt": [HI], "completion": [YO]}]
+)
+def test_a_system_column_reaches_every_form_of_chat(record, column):
+    expected = "<|im_start|>system\nBe brief.<|im_end|>\n" + ANSWERED
+    assert shown(encode([record | {column: "Be brief."}], SMOL), SMOL) == [expected]
 
 
 def check_mask(name, oracle, prompt, completion):
@@ -120,12 +131,32 @@ def test_half_a_record_is_never_trained(extra, word):
         ({"input_ids": [5.5]}, {}, "whole numbers"),
         ({"a": None}, {"text": "x {{ a ~ 'y' }}"}, "null"),
         ({"a": "b"}, {"text": "{{ c }}"}, "undefined"),
+        ({"a": "b"}, {"text": "{{ a.strip }}"}, "method"),
+        ({"a": ["b"]}, {"text": "{{ a | map('upper') }}"}, "join"),
+        ({"a": [HI, YO]}, {"text": "a"}, "--messages a"),
         ({"a": "b"}, {"text": "{{ a.__class__ }}"}, "unsafe"),
     ],
 )
 def test_a_bad_record_says_why(record, settings, word):
     [(_, error)] = encode([record], **settings).rejects
     assert word in str(error)
+
+
+@pytest.mark.parametrize(
+    ("record", "settings", "word"),
+    [
+        (HI, {}, "single message"),
+        ({"The tide is out": "The boats are in"}, {}, "no header"),
+        ({"version": "1", "data": [{"text": "a"}]}, {}, "jq -c"),
+        ({"version": "1", "data": {"a": {"text": "b"}}}, {}, "cannot tell"),
+        ({"page": {"body": "a"}}, {"text": "page.body"}, "{{ page.body }}"),
+        ({"q": "a"}, {"text": "Q: {q}"}, "double braces"),
+    ],
+)
+def test_what_only_resembles_text_is_refused_with_a_way_out(record, settings, word):
+    with pytest.raises(BadRecord) as refusal:
+        encode([record], **settings)
+    assert word in f"{refusal.value.cause} {refusal.value.way_out}"
 
 
 def test_what_cannot_be_settled_is_asked():

@@ -41,6 +41,12 @@ def test_an_end_token_in_the_text_is_not_doubled():
     assert encoded.notes == {"spells a special token": 3}
 
 
+def test_a_leading_token_in_the_text_is_not_doubled():
+    texts = ["<s>Hello", "\n<s>Hello"]
+    expected = [[*reference("roberta-base").encode(text, add_special_tokens=False).ids, 2] for text in texts]
+    assert ids(encode([{"text": text} for text in texts], "roberta-base")) == expected
+
+
 def test_llama_gets_one_begin_and_one_end_token(public_data):
     name = str(public_data / "tokenizers/llama2")
     assert ids(encode([{"text": text} for text in ("Hello", "<s> Hello", "Hello</s>")], name)) == [[1, 16644, 2]] * 3

@@ -21,6 +21,7 @@ _MEDIA = {
     **dict.fromkeys(("video", "videos"), "videos"),
 }
 UNSUPPORTED = frozenset({*_PREFERENCES, *_MEDIA, "label"})
+SYSTEM = ("system", "system_prompt")
 _VERDICTS = (True, False, "true", "false", "True", "False", "TRUE", "FALSE")
 
 
@@ -43,6 +44,10 @@ def optional(record: Record, name: str) -> Any:
     return None if key is None else record[key]
 
 
+def system_prompt(record: Record) -> Any:
+    return next((value for name in SYSTEM if not is_blank(value := optional(record, name))), None)
+
+
 def required(record: Record, name: str, setting: str) -> Any:
     if name in record:
         return record[name]
@@ -59,6 +64,11 @@ def missing(record: Record, name: str, setting: str) -> BadRecord:
     nearest = get_close_matches(name, list(map(str, record)), n=1)
     flag = f"--{setting.replace('_', '-')}"
     way_out = f"Name it with {flag} {nearest[0]}" if nearest else f"Name the right one with {flag}"
+    if setting in ("text", "prompt", "completion"):
+        if "{" in name:
+            way_out = "In a template, write a column in double braces, as in {{ question }}"
+        elif isinstance(optional(record, name.partition(".")[0]), dict):
+            way_out = f"Reach into an object with a template: {flag} '{{{{ {name} }}}}'"
     return BadRecord(f'no "{name}" column; this record has {listing(record)}', way_out)
 
 
@@ -88,6 +98,8 @@ def as_text(value: Any, name: str) -> str:
             return value.decode()
         except UnicodeDecodeError:
             raise BadRecord(f'"{name}" holds bytes that are not UTF-8 text', "Decode them in a transform") from None
+    if holds_messages(value):
+        raise BadRecord(f'"{name}" holds a chat where text is expected', f"Name it with --messages {name}")
     sort = "a list" if isinstance(value, list | tuple) else "an object"
     raise BadRecord(f'"{name}" holds {sort} where text is expected', "Make text of it with a template or a transform")
 

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 from prebake.encoding import columns
 from prebake.encoding.columns import Record, as_list, as_text, holds_messages, optional
+from prebake.encoding.doubts import SPELLED
 from prebake.encoding.fields import Field
 from prebake.encoding.spec import TokenizerSpec
 from prebake.encoding.specials import Specials
 from prebake.encoding.templates import Templates
 from prebake.errors import BadRecord
 from prebake.recipe.schema import Source
-
-SPELLED = "spells a special token"
 
 
 class Draft(NamedTuple):
@@ -106,7 +105,7 @@ class Drafter:
             if not holds_messages(answered):
                 answered = [{"role": "assistant", "content": self._completion.text(record, str)}]
             context = [{**message, "weight": 0} if isinstance(message, dict) else message for message in asked]
-            return self._render(context + answered, record)
+            return self._render(context + answered, record, columns.system_prompt(record))
         prompt, completion = self._prompt.text(record, self._inspect), self._completion.text(record, self._inspect)
         if _is_empty(completion):
             return "empty completion"
@@ -116,7 +115,8 @@ class Drafter:
         reply = self._completion.text(record, str)
         if _is_empty(reply):
             return "empty completion"
-        system, *extras = (as_text(optional(record, name), name) for name in ("system", "input", "context"))
+        system = as_text(columns.system_prompt(record), "system")
+        extras = (as_text(optional(record, name), name) for name in ("input", "context"))
         request = "\n\n".join(part for part in (self._prompt.text(record, str), *extras) if not _is_empty(part))
         turns = [*_history(optional(record, "history")), (request, reply)]
         if self._templates.exist:
@@ -137,7 +137,7 @@ class Drafter:
         messages = as_list(value)
         if messages == []:
             return "empty"
-        return self._render(value if messages is None else messages, record, optional(record, "system"))
+        return self._render(value if messages is None else messages, record, columns.system_prompt(record))
 
     def _render(self, messages: Any, record: Record, system: Any = None) -> Draft | str:
         from prebake.encoding.chat import read_messages

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prebake.encoding.columns import Record
+from prebake.encoding.doubts import NO_END_TOKEN
 from prebake.encoding.drafts import Draft, Drafter
 from prebake.encoding.engine import Engine
 from prebake.encoding.masks import Masker
@@ -116,7 +117,19 @@ class Encoder:
             drafts, counts = [draft for draft, count in zip(drafts, counts, strict=True) if count], counts[counts > 0]
         if drafts:
             masked = any(draft.spans is not None for draft in drafts)
-            self._frame(drafts, ids, counts, self._masker(drafts, ids, counts) if masked else None, encoded)
+            mask = self._masker(drafts, ids, counts) if masked else None
+            if mask is not None and not all(draft.framed for draft in drafts):
+                encoded.notes += Counter({NO_END_TOKEN: self._endless(drafts, ids, counts, mask)})
+            self._frame(drafts, ids, counts, mask, encoded)
+
+    def _endless(
+        self, drafts: list[Draft], ids: NDArray[np.uint32], counts: NDArray[np.int64], mask: NDArray[np.bool_]
+    ) -> int:
+        """How many chats train no added token, and so none that a model could stop at."""
+        marks = np.zeros(self._spec.vocab_size, np.bool_)
+        marks[[self._spec.end_id, *(token.id for token in self._spec.added)]] = True
+        ended = np.logical_or.reduceat(marks[ids] & mask, _offsets(counts)[:-1])
+        return sum(not drafts[number].framed for number in np.flatnonzero(~ended))
 
     def _lacking(self, drafts: list[Draft], ids: NDArray[np.uint32], counts: NDArray[np.int64]) -> int:
         """How many texts lose a character: the reference drops it, or gives the unknown token."""
@@ -140,6 +153,10 @@ class Encoder:
         spans = draft.spans and [(min(start, size), min(stop, size)) for start, stop in draft.spans]
         return draft._replace(text=text[:size], spans=spans)
 
+    @functools.cached_property
+    def _spelling_of_start(self) -> tuple[str, ...]:
+        return tuple(token.content for token in self._spec.added if token.id == self._spec.leading[0])
+
     def _spelling_of_end(self, draft: Draft) -> str:
         end = self._spec.end_token
         return self._engine.specials.disguises.get(end, end) if draft.literal else end
@@ -160,6 +177,9 @@ class Encoder:
         if opens.any():
             if leading:
                 opens &= ids[offsets[:-1]] != leading[0]
+                for number in _holders(leading[0], ids, offsets):  # whitespace may precede it
+                    draft = drafts[number]
+                    opens[number] &= draft.literal or not draft.text.lstrip().startswith(self._spelling_of_start)
             for number in _holders(self._spec.end_id, ids, offsets):  # whitespace may follow it
                 draft = drafts[number]
                 closes[number] &= not draft.text.rstrip().endswith(self._spelling_of_end(draft).rstrip() or "\n")

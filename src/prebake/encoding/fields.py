@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from types import BuiltinMethodType
 from typing import Any
 
 from prebake.encoding.columns import Record, as_text, fold, listing, required, spellings
@@ -92,8 +93,10 @@ def _null() -> Any:
 def _printed(value: Any) -> Any:
     if value is None:
         raise _null_printed("a value")
-    if isinstance(value, list | tuple | dict):
+    if isinstance(value, list | tuple | dict | Iterator):
         raise BadRecord("the template prints a list or an object", "Pass it through `| join` or `| tojson`")
+    if isinstance(value, BuiltinMethodType):
+        raise BadRecord(f'the template prints the method "{value.__name__}"', "Call it, with ()")
     return as_text(value, "a value") if isinstance(value, bool | bytes) else value
 
 
@@ -102,9 +105,13 @@ def _environment() -> Any:
     from jinja2 import StrictUndefined
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    environment = ImmutableSandboxedEnvironment(
-        undefined=StrictUndefined, keep_trailing_newline=True, finalize=_printed
-    )
+    class KeysFirst(ImmutableSandboxedEnvironment):
+        """`order.items` is the data's "items", if it has them, and not the method of every dict."""
+
+        def getattr(self, obj: Any, attribute: str) -> Any:
+            return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+
+    environment = KeysFirst(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_printed)
     environment.tests["none"] = lambda value: value is None or isinstance(value, _null())
     # Jinja's own filter escapes for HTML and sorts the keys.
     environment.filters["tojson"] = lambda value, indent=None: json.dumps(

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from prebake.encoding import columns
 from prebake.encoding.columns import Record, fold, listing
+from prebake.encoding.doubts import warn_of_doubts
 from prebake.encoding.fields import Field, is_template
 from prebake.encoding.spec import TokenizerSpec
 from prebake.encoding.templates import Templates
@@ -31,9 +32,9 @@ _SETTINGS: dict[Kind, tuple[str, ...]] = {
     "tokens": ("input_ids", "labels"),
 }
 _FIXED_COLUMNS = {
-    "completion": ("tools", "functions"),
-    "alpaca": ("input", "context", "system", "history", "tools", "functions"),
-    "chat": ("system", "tools", "functions", "documents"),
+    "completion": (*columns.SYSTEM, "tools", "functions", "documents"),
+    "alpaca": ("input", "context", *columns.SYSTEM, "history", "tools", "functions"),
+    "chat": (*columns.SYSTEM, "tools", "functions", "documents"),
     "tokens": ("labels", "attention_mask", "completion_mask", "assistant_masks"),
 }
 _NAME_THEM = "Name the columns with --text, --prompt and --completion, or --messages"
@@ -52,10 +53,12 @@ def recognise(source: Source, sample: Iterable[Record], spec: TokenizerSpec, cod
     found = _first_fit(source, kinds, records)
     chats = found.kind == "chat" or (found.kind == "completion" and _has_messages(found, records))
     templates = Templates(found, spec)
-    if chats or (found.kind == "alpaca" and templates.exist):
+    chats = chats or (found.kind == "alpaca" and templates.exist)
+    if chats:
         templates.get()
     elif found.kind == "completion" and source.response_marker:
         raise UsageError("A prompt and a completion need no response_marker: the completion is what is trained.")
+    warn_of_doubts(source, found, records, spec, chats)
     return found
 
 
@@ -126,6 +129,11 @@ def _fit(source: Source, kinds: list[Kind], record: Record) -> Source:
     if not source.text:
         columns.refuse_unsupported(record)
     names = columns.spellings(record)
+    if len(kinds) > 2 and names.keys() in ({"role", "content"}, {"from", "value"}):
+        raise BadRecord(
+            "this record is a single message, not a chat",
+            'Write each chat as {"messages": [...]}, or name the column with --text to train on every message',
+        )
 
     def pair(pairs: tuple[tuple[str, str], ...]) -> dict[str, str] | None:
         for first, second in pairs:
@@ -166,8 +174,12 @@ def _fit(source: Source, kinds: list[Kind], record: Record) -> Source:
             found = replace(source, kind=kind, **settings)
             _check_columns(found, source, record)
             return found
+    way_out = _NAME_THEM
+    nested = [key for key, value in record.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if nested and not chats:
+        way_out += f""". If "{nested[0]}" holds the records, give each a line, as jq -c '.{nested[0]}[]' does"""
     wanted = "the kind of data" if len(kinds) > 1 else f"which columns hold the {' and '.join(_SETTINGS[kinds[0]])}"
-    raise BadRecord(f"cannot tell {wanted}; this record has {listing(record)}", _NAME_THEM)
+    raise BadRecord(f"cannot tell {wanted}; this record has {listing(record)}", way_out)
 
 
 def _stands_alone(key: str, record: Record) -> bool:
@@ -176,7 +188,20 @@ def _stands_alone(key: str, record: Record) -> bool:
     others = [value for name, value in record.items() if name != key]
     if others and (fold(key) in halves or fold(key).rpartition("_")[2] in ("id", "uuid", "url", "path", "label")):
         return False
-    return not isinstance(record[key], list | dict) and not any(isinstance(value, list) for value in others)
+    if len(str(key).split()) > 3 or str(key).endswith((".", "?", "!")):
+        raise BadRecord(
+            f"the name of the column, {listing([key])}, reads like data",
+            "If the file has no header, add a first line that says text; else name the column with --text",
+        )
+    inner = [
+        item
+        for name in record
+        if isinstance(record[name], dict) and "meta" not in fold(name)
+        for item in record[name].values()
+    ]
+    return not any(isinstance(v, list) for v in others) and not any(
+        isinstance(v, list | dict) for v in (record[key], *inner)
+    )
 
 
 def _check_columns(found: Source, given: Source, record: Record) -> None:

@@ -16,6 +16,7 @@ ROW_KEYS = RowSettings.__struct_fields__
 RUN_KEYS = tuple(key for key in Recipe.__struct_fields__ if key not in ("sources", "rows", "folder"))
 SOURCE_DEFAULT_KEYS = tuple(key for key in Source.__struct_fields__ if key not in ("name", "paths", "weight"))
 TOP_KEYS = (*RUN_KEYS, *ROW_KEYS, *SOURCE_DEFAULT_KEYS)
+_TEXT_KEYS = ("text", "prompt", "completion", "response_marker", "instruction_marker")
 
 
 def is_recipe_file(path: str) -> bool:
@@ -43,11 +44,13 @@ def read_recipe(recipe: RecipeLike) -> tuple[dict[str, Any], str, str]:
 
 def build_recipe(written: Mapping[str, Any], folder: str, place: str, overrides: Mapping[str, Any]) -> Recipe:
     """Check a recipe. An override wins over the top level and over every source, and its paths start here."""
+    if "paths" in written:
+        raise UsageError(f"{place}: paths belong to a source, as in\n  sources:\n    - paths: [data/*.jsonl]")
     check_keys(written, (*TOP_KEYS, "sources"), place)
     check_keys(overrides, TOP_KEYS, "settings")
     overrides = _anchored(overrides, os.getcwd())
     top = {**_anchored(written, folder), **overrides}
-    if top.get("tokenizer") is None:
+    if top.get("tokenizer") in (None, ""):
         raise UsageError(f"{place}: no tokenizer is named. Pass --tokenizer NAME, or set the recipe's tokenizer key.")
     listed = top.get("sources")
     if not isinstance(listed, list | tuple) or not listed or not all(isinstance(item, Mapping) for item in listed):
@@ -55,6 +58,8 @@ def build_recipe(written: Mapping[str, Any], folder: str, place: str, overrides:
 
     sources: list[Source] = []
     for number, item in enumerate(listed, 1):
+        if shared := _only(item, (*RUN_KEYS, *ROW_KEYS)):
+            raise UsageError(f"{place}: {next(iter(shared))} holds for all sources. Move it to the top level.")
         values = {**_only(top, SOURCE_DEFAULT_KEYS), **_anchored(item, folder), **_only(overrides, SOURCE_DEFAULT_KEYS)}
         values["name"] = str(values.get("name") or ("data" if len(listed) == 1 else f"source-{number}"))
         sources.append(convert(values, Source, f'{place}, source "{values["name"]}"'))
@@ -85,6 +90,10 @@ def _read_yaml(path: str) -> dict[str, Any]:
             if node not in checked and (twice := [key for key in keys if keys.count(key) > 1]):
                 place = f"{files.display(path)}, line {node.start_mark.line + 1}"
                 raise UsageError(f'{place}: the key "{twice[0]}" is given twice. Keep one.')
+            for key, value in node.value:
+                if key.value in _TEXT_KEYS and value.value == "" and not value.style:
+                    place = f"{files.display(path)}, line {key.start_mark.line + 1}"
+                    raise UsageError(f"{place}: {key.value} has no value. Put quotes around one that starts with #.")
             checked.add(node)  # merging other mappings into it may well repeat keys
             super().flatten_mapping(node)
 
@@ -118,7 +127,7 @@ def _anchored(values: Mapping[str, Any], folder: str) -> dict[str, Any]:
     if isinstance(paths, list | tuple):
         anchored["paths"] = [files.absolute(p, folder) if isinstance(p, str | os.PathLike) else p for p in paths]
     for key in ("tokenizer", "chat_template"):  # each is a path only if there is such a file
-        if isinstance(value := values.get(key), str | os.PathLike):
+        if isinstance(value := values.get(key), str | os.PathLike) and value:
             path = files.absolute(value, folder)
             anchored[key] = path if os.path.exists(path) else os.fspath(value)
     return anchored

@@ -64,6 +64,8 @@ def convert(values: Mapping[str, Any], schema: type[S], place: str) -> S:
         key = re.split(r"\W", path)[0]
         words = choices(next(field.type for field in msgspec.structs.fields(schema) if field.name == key))
         way_out = suggestion(str(values[key]), words) if words else f"{cause.replace('`', '')}."
+        if key in ("validation", "train"):
+            way_out = "Give a share from 0 to 1, such as 0.05 for 5%."
         raise UsageError(f"{place}: {key} cannot be {values[key]!r}. {way_out}") from None
 
 
