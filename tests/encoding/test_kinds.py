@@ -22,6 +22,7 @@ WORDS = st.lists(st.sampled_from([" ", "a", "the", "\n", "é", "港", "🙂", "1
     [
         ({" Text ": "one", "label": True}, {}, f"one{END}"),
         ({"text": "2024-03-01", "meta": {"k": None}}, {}, f"2024-03-01{END}"),
+        ({"input_ids": [15496, 995], "loss_mask": [False, True]}, {}, "Hello⟦ world⟧"),
         ({"sentence": "one", "n": 2}, {}, f"one{END}"),
         ({"prompt": "Mood: ", "completion": "calm"}, {}, f"Mood:⟦ calm{END}⟧"),
         ({"prompt": "Mood: ", "completion": "calm"}, {"train_on": "everything"}, f"Mood: calm{END}"),
@@ -146,6 +147,7 @@ def test_a_bad_record_says_why(record, settings, word):
     ("record", "settings", "word"),
     [
         (HI, {}, "single message"),
+        ({"tokens": [1, 2]}, {}, "--input-ids"),
         ({"The tide is out": "The boats are in"}, {}, "no header"),
         ({"version": "1", "data": [{"text": "a"}]}, {}, "jq -c"),
         ({"version": "1", "data": {"a": {"text": "b"}}}, {}, "cannot tell"),

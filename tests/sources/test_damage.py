@@ -61,8 +61,9 @@ def test_a_wrong_gzip_checksum_is_noticed(tmp_path):
         ("a.csv", b"PK\x03\x04", "workbook"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.dat", b"Tide is out.", "--format"),
+        ("a.csv", b"\n<!DOCTYPE html>\n<html>\n<p>Sign in</p>\n", "web page"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_mislabelled_file_is_refused_by_name(tmp_path, name, content, cause, unit_size):
     with pytest.raises(DataError, match=f"(?s){name}: .*{cause}"):

@@ -21,6 +21,7 @@ _MEDIA = {
     **dict.fromkeys(("video", "videos"), "videos"),
 }
 UNSUPPORTED = frozenset({*_PREFERENCES, *_MEDIA, "label"})
+MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 SYSTEM = ("system", "system_prompt")
 _VERDICTS = (True, False, "true", "false", "True", "False", "TRUE", "FALSE")
 

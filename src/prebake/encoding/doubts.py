@@ -26,7 +26,7 @@ def warn_of_doubts(given: Source, found: Source, records: list[Record], spec: To
     """`found` is the source as recognised, and `chats` says whether it goes through a chat template."""
     doubts = list(_unread_escapes(given))
     if chats:
-        doubts += _unread_arguments(given, spec)
+        doubts += _unread_arguments(given, records, spec)
     elif found.kind == "completion":
         doubts += _beside_a_pair(given, found, records)
     for doubt in doubts:
@@ -43,7 +43,9 @@ def _unread_escapes(source: Source) -> Iterator[str]:
             )
 
 
-def _unread_arguments(source: Source, spec: TokenizerSpec) -> Iterator[str]:
+def _unread_arguments(source: Source, records: list[Record], spec: TokenizerSpec) -> Iterator[str]:
+    if not source.template_args and any(record.get("chat_template_kwargs") for record in records):
+        yield 'the "chat_template_kwargs" column is not read. Give such variables in template_args.'
     own = source.chat_template or ""
     words = set(re.findall(r"\w+", own if is_template(own) else " ".join(spec.templates.values())))
     if "strftime_now" in words:

@@ -35,7 +35,7 @@ _FIXED_COLUMNS = {
     "completion": (*columns.SYSTEM, "tools", "functions", "documents"),
     "alpaca": ("input", "context", *columns.SYSTEM, "history", "tools", "functions"),
     "chat": (*columns.SYSTEM, "tools", "functions", "documents"),
-    "tokens": ("labels", "attention_mask", "completion_mask", "assistant_masks"),
+    "tokens": ("labels", "attention_mask", *columns.MASKS),
 }
 _NAME_THEM = "Name the columns with --text, --prompt and --completion, or --messages"
 
@@ -176,7 +176,9 @@ def _fit(source: Source, kinds: list[Kind], record: Record) -> Source:
             return found
     way_out = _NAME_THEM
     nested = [key for key, value in record.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    if nested and not chats:
+    if any(isinstance(value, list) and value and isinstance(value[0], int) for value in record.values()):
+        way_out += "; for token ids, --input-ids"
+    elif nested and not chats:
         way_out += f""". If "{nested[0]}" holds the records, give each a line, as jq -c '.{nested[0]}[]' does"""
     wanted = "the kind of data" if len(kinds) > 1 else f"which columns hold the {' and '.join(_SETTINGS[kinds[0]])}"
     raise BadRecord(f"cannot tell {wanted}; this record has {listing(record)}", way_out)

@@ -51,7 +51,7 @@ def read_ids(
                     f"the label at position {wrong[0]} is {labels[wrong[0]]} but the id there is {ids[wrong[0]]}",
                     "Give labels that are not shifted: each is -100 or equals its id",
                 )
-        for column in ("completion_mask", "assistant_masks"):  # as TRL writes them
+        for column in columns.MASKS:
             if (mask := beside(column)) is not None:
                 trained &= mask != 0
     trained = trained[kept]

@@ -114,6 +114,8 @@ def _encoding(head: bytes, named: str | None) -> str:
 
 def _layout(url: str, head: bytes, form: Format | None, named: bool) -> Layout:
     head = head.lstrip()
+    if form != "text" and not named and re.match(rb"(?i)<(!doctype html|html[\s>]|\?xml )", head):
+        raise refusal(url, "this is a web page or XML, as a failed download leaves", "Download the data itself")
     if form in ("csv", "tsv", "text"):
         if not named and _holds_records(head):
             raise refusal(url, f"it is named as {form}, but holds JSON", f"Pass --format jsonl, or --format {form}")

@@ -253,6 +253,7 @@ def test_a_chat_of_thousands_of_turns():
         ("Q: a\nA: b\nQ: c</s>A: d", "Q:", "replies", [" b", " d"]),
         ("Q: a", "Q:", "replies", []),
         ("Q: a\nA:", "Q:", "replies", []),
+        ("Q: a\nA: b\nQ: c\nA: ", "Q:", "replies", [" b"]),
         ("Q: a", "Q:", "everything", ["Q: a"]),
     ],
 )

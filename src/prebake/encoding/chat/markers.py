@@ -39,4 +39,5 @@ def marked_spans(
                 "the text has several replies, and nothing shows where one ends",
                 "Name the text that opens the next turn with --instruction-marker",
             )
-    return [(start, end) for start, end in (spans[-1:] if train_on == "last_reply" else spans) if start < end]
+    spans = spans[-1:] if train_on == "last_reply" else spans
+    return [(start, end) for start, end in spans if text[start:end].strip()]
