@@ -80,12 +80,18 @@ class LocalFiles:
         try:
             with explained("write", url):
                 os.makedirs(folder, exist_ok=True)
-                with open(temporary, "xb") as file:
+                with open(temporary, "xb+") as file:
                     file.writelines(chunks)
                     file.flush()
                     os.fsync(file.fileno())
-                if replace or not _link(temporary, url):
-                    os.replace(temporary, url)
+                    try:
+                        if replace or not _link(temporary, url):
+                            os.replace(temporary, url)
+                    except FileNotFoundError:
+                        if not os.path.isdir(folder):
+                            raise
+                        file.seek(0)  # another builder has swept it away as a dead one's
+                        self.write(url, [file.read()], replace)
         finally:
             with suppress(OSError):
                 os.unlink(temporary)
