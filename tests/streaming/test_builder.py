@@ -4,14 +4,18 @@ import contextlib
 import gc
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import prebake
+from prebake import files
+from prebake.pipeline.output import remove_temporary_files
 from prebake.streaming import link
 from tests.support import GPT2, gpt2_ids, processes_marked, sentences, wait_until, write_jsonl
 
@@ -84,15 +88,57 @@ def test_the_limit_holds_with_two_readers_and_changes_no_row(tmp_path, builders)
 
 def test_a_limit_below_two_pools_is_refused_at_once(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", sentences(4000))
-    with pytest.raises(prebake.UsageError, match=r"too small for a shuffle_window of 200 kB"):
+    with pytest.raises(prebake.UsageError, match=r"too small for a shuffle_window of 200 kB") as refusal:
         prebake.stream(path, tmp_path / "cache", cache_limit="300kB", **SMALL)
+    advised = re.search(r"cache_limit to ([\d.]+ .B)", str(refusal.value))[1]
+    assert list(prebake.stream(path, tmp_path / "cache", cache_limit=advised, **SMALL))
+
+
+def test_shards_larger_than_their_input_end_in_advice_that_works(tmp_path):
+    path = write_jsonl(tmp_path / "d.jsonl", [f"{n} " + "1,2;3.4" * 99 for n in range(1500)])
+    prebake.stream(path, tmp_path / "cache", **SMALL)
+    limit = disk_use(tmp_path / "cache/tokenizers") + 450_000
+    with pytest.raises(prebake.UsageError, match="rows being read need") as refusal:
+        list(prebake.stream(path, tmp_path / "cache", cache_limit=limit, **SMALL))
+    advised = re.search(r"cache_limit to ([\d.]+ .B)", str(refusal.value))[1]
+    assert list(prebake.stream(path, tmp_path / "other", cache_limit=advised, **SMALL))
+
+
+def test_threads_can_wait_for_different_pools(tmp_path, monkeypatch):
+    monkeypatch.setattr(link, "STALL_SECONDS", 20.0)
+    rows = prebake.stream(write_jsonl(tmp_path / "d.jsonl", sentences(4000)), tmp_path / "cache", **SMALL)
+    places = range(0, 700, 150)
+    expected = [rows[place]["input_ids"].tolist() for place in places]
+    for path in tmp_path.glob("cache/.prebake/pools/*"):
+        path.unlink()
+    with ThreadPoolExecutor(len(places)) as threads:
+        assert list(threads.map(lambda place: rows[place]["input_ids"].tolist(), places)) == expected
+
+
+def test_the_last_reader_sees_the_builder_out(tmp_path, builders):
+    rows = prebake.stream(write_jsonl(tmp_path / "d.jsonl", sentences(4000)), tmp_path / "cache", **SMALL)
+    rows[0]
+    del rows
+    gc.collect()
+    assert not (tmp_path / "cache/.prebake/stream.lease").exists()
+
+
+def test_a_write_survives_the_sweep_of_a_builder_that_starts(tmp_path):
+    def chunks():
+        yield b"half "
+        remove_temporary_files(str(tmp_path))
+        yield b"written"
+
+    files.write(str(tmp_path / "shards/one"), chunks(), replace=False)
+    assert [(path.name, path.read_bytes()) for path in tmp_path.glob("shards/*")] == [("one", b"half written")]
 
 
 def test_a_limit_never_evicts_a_finished_dataset(tmp_path, builders):
     path = write_jsonl(tmp_path / "d.jsonl", sentences(4000))
     data = prebake.prepare(path, tmp_path / "cache", **SMALL)
+    limit = disk_use(tmp_path / "cache/tokenizers") + 410_000
     with pytest.raises(prebake.UsageError, match="finished dataset"):
-        prebake.stream(path, tmp_path / "cache", cache_limit="1500kB", **SMALL)[0]
+        prebake.stream(path, tmp_path / "cache", cache_limit=limit, **SMALL)[0]
     assert len(list(data.documents())) == 4000
 
 

@@ -139,6 +139,31 @@ def test_weights_hold_and_a_small_source_repeats(tmp_path, mix_by):
     assert any("approximate" in warning for warning in rows.info()["warnings"])
 
 
+@pytest.mark.parametrize("settings", [{"seq_len": 32}, {"packing": "concat", "stride": 100}])
+def test_the_counts_of_a_streamed_epoch_are_those_of_the_dataset(tmp_path, settings):
+    path = write_jsonl(tmp_path / "d.jsonl", [{"prompt": "Say:", "completion": text} for text in TEXTS[:100]])
+    streamed = prebake.stream(path, tmp_path / "cache", **SMALL | settings).info(8)
+    prepared = prebake.prepare(path, tmp_path / "out", **SMALL | settings).rows().info(8)
+    totals = prepared.keys() - {"sources", "warnings"}
+    assert {key: streamed[key] for key in totals} == {key: prepared[key] for key in totals}
+
+
+def test_a_state_does_not_depend_on_how_far_its_rank_has_read_ahead(tmp_path):
+    rows = prebake.stream(write_jsonl(tmp_path / "d.jsonl", TEXTS), tmp_path / "cache", num_rows=999, **SMALL)
+    rows[0]
+    boundary = rows._order.ledger(1)[0][0][0]
+    rows[boundary]
+    assert rows._order.ledger(boundary) == rows._order.ledger(1)
+
+
+def test_an_overlong_document_is_blamed_on_its_source(tmp_path):
+    path = write_jsonl(tmp_path / "d.jsonl", [{"prompt": "Say:", "completion": " word" * 300}])
+    recipe = {**SMALL, "overlong": "error", "sources": [{"name": "answers", "paths": [path]}]}
+    for start in (prebake.prepare, prebake.stream):
+        with pytest.raises(prebake.DataError, match='Source "answers": A fine-tuning document'):
+            start(recipe, tmp_path / "out")[0]
+
+
 def test_chats_stream_with_the_masks_that_prepare_gives(tmp_path):
     recipe = {"tokenizer": SMOL, "packing": "none", "sources": [{"paths": [ROOT / "examples/data/chats.jsonl"]}]}
     streamed = sorted(row["labels"].tolist() for row in prebake.stream(recipe, tmp_path / "cache"))

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from prebake.loading.layout import Layout
+from prebake.recipe.schema import Split
 from prebake.recipe.values import positive_integer
 
 if TYPE_CHECKING:
     from prebake.loading.prepared import PreparedOrder
 
 _HEAVY_PASSES = 4
-_CUTS = ("cut_documents", "cut_tokens", "dropped_documents", "dropped_tokens", "split_documents")
+CUTS = ("cut_documents", "cut_tokens", "dropped_documents", "dropped_tokens", "split_documents")
 
 
 def describe_layouts(layouts: Sequence[Layout]) -> dict[str, Any]:
@@ -26,7 +27,20 @@ def describe_layouts(layouts: Sequence[Layout]) -> dict[str, Any]:
         **stored,
         "rows": sum(layout.rows for layout in layouts),
         "padding": 1 - sum(layout.counts["tokens"] for layout in layouts) / room if room else 0.0,
-        **{name: sum(layout.counts[name] for layout in layouts) for name in _CUTS},
+        **{name: sum(layout.counts[name] for layout in layouts) for name in CUTS},
+    }
+
+
+def describe_steps(info: dict[str, Any], global_batch_size: int, split: Split) -> dict[str, Any]:
+    size, length = positive_integer(global_batch_size, "global_batch_size"), info["rows"]
+    steps = length // size if split == "train" else -(-length // size)
+    return {
+        "global_batch_size": size,
+        "steps": steps,
+        "steps_per_epoch": info["rows_per_epoch"] // size if split == "train" else steps,
+        "leftover_rows": max(0, length - steps * size),
+        "tokens_per_step": info["row_tokens"] * size / length if length else 0.0,
+        "trained_tokens_per_step": info["row_trained_tokens"] * size / length if length else 0.0,
     }
 
 
@@ -62,16 +76,7 @@ def describe(order: "PreparedOrder", global_batch_size: int | None) -> dict[str,
         "padding": 1 - sum(tokens) / (length * settings.seq_len) if length else 0.0,
     }
     if global_batch_size is not None:
-        size = positive_integer(global_batch_size, "global_batch_size")
-        steps = length // size if order.split == "train" else -(-length // size)
-        info |= {
-            "global_batch_size": size,
-            "steps": steps,
-            "steps_per_epoch": order.epoch_length // size if order.split == "train" else steps,
-            "leftover_rows": max(0, length - steps * size),
-            "tokens_per_step": sum(tokens) * size / length if length else 0.0,
-            "trained_tokens_per_step": trained * size / length if length else 0.0,
-        }
+        info |= describe_steps(info, global_batch_size, order.split)
     return {
         **info,
         "tokenizer": order.tokenizer.name,

@@ -8,11 +8,12 @@ from itertools import islice
 import msgspec
 
 from prebake import encoding, files, sources
-from prebake.errors import StorageError
+from prebake.errors import DataError, StorageError
 from prebake.pipeline.documents import BAD_RECORD, Documents, encode_unit
+from prebake.pipeline.inputs import unsigned
 from prebake.pipeline.plan import Job, Work
 from prebake.pipeline.rejects import Rejected
-from prebake.recipe.schema import Split
+from prebake.recipe.schema import RowSettings, Split
 from prebake.store import layout
 from prebake.store.folder import WORK, Folder
 from prebake.store.hashing import canonical, key_of
@@ -79,9 +80,13 @@ class Builder:
         built = _built(shard, unit, dict(documents.skips), dict(documents.notes))
         return msgspec.structs.replace(built, engine=documents.engine, disagreed=documents.disagreed, reused=False)
 
-    def pack_page(self, source: int, shards: list[Shard], split: Split) -> Page:
-        fine_tuning = encoding.is_fine_tuning(self.job.recipe.sources[source])
-        return layout.pack_page(self.folder, self.folder.url, shards, split, self.job.recipe.rows, fine_tuning)
+    def pack_page(self, source: int, shards: list[Shard], split: Split, rows: RowSettings | None = None) -> Page:
+        recipe = self.job.recipe
+        fine_tuning = encoding.is_fine_tuning(recipe.sources[source])
+        try:
+            return layout.pack_page(self.folder, self.folder.url, shards, split, rows or recipe.rows, fine_tuning)
+        except DataError as error:
+            raise DataError(f'Source "{recipe.sources[source].name}": {error}') from None
 
     def shard_path(self, source: int, unit: sources.Unit) -> str:
         return shard_path(key_of(self.job.keys[source], unit.digest))
@@ -95,7 +100,7 @@ class Builder:
     def receipt_name(self, work: Work) -> str:
         """The name holds the stamps of the task's files, so an edited file has no receipt and is hashed again."""
         # A hub file's stamp names its content, so a commit that leaves the file alone keeps its receipt.
-        task = re.sub(r'("hf://[^"@]+)@[0-9a-f]{40}/', r"\1/", canonical(work.task).decode())
+        task = re.sub(r'("hf://[^"@]+)@[0-9a-f]{40}/', r"\1/", unsigned(work.task))
         return key_of(self.job.keys[work.source], self.job.recipe.unit_size, task, work.units) + ".json"
 
     def write_receipt(self, work: Work, built: list[Built]) -> None:

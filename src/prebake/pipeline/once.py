@@ -60,11 +60,11 @@ class Lease:
     def __init__(self, output: str, role: str = "builder") -> None:
         from filelock import SoftFileLease
 
-        self._path = os.path.join(output, WORK, f"{role}.lease")
-        self._lease = SoftFileLease(self._path, lease_duration=LEASE_SECONDS, thread_local=False)
+        self.path = os.path.join(output, WORK, f"{role}.lease")
+        self._lease = SoftFileLease(self.path, lease_duration=LEASE_SECONDS, thread_local=False)
 
     def take(self) -> bool:
-        with explained("write", self._path):
+        with explained("write", self.path):
             try:
                 self._lease.acquire(blocking=False)
             except TimeoutError:
@@ -78,7 +78,7 @@ class Lease:
     def lost(self) -> bool:
         # Read afresh: a process that has just woken has not had a heartbeat yet.
         try:
-            return (self._lease.token or "?").encode() not in files.read(self._path)
+            return (self._lease.token or "?").encode() not in files.read(self.path)
         except FileNotFoundError:
             return True
 

@@ -24,6 +24,7 @@ from prebake.streaming.readers import Reader, Roll, failure_path
 from prebake.streaming.space import Space
 
 _POLL_SECONDS = 0.05
+_GRACE_SECONDS = 2.0  # for readers that are behind, before their pools are evicted
 Wanted = tuple[Stream, PoolName]
 
 
@@ -58,6 +59,9 @@ class StreamBuilder:
                     building = threading.Thread(target=self._build, args=(*wanted, bool(awaited)), daemon=True)
                     building.start()
             time.sleep(_POLL_SECONDS + len(everyone) / 500)
+        self._readers = {}  # none is to hear that the workers were ended
+        (closing := threading.Thread(target=self._running.close, daemon=True)).start()
+        closing.join(1)
 
     def _waiting(self) -> dict[str, Reader]:
         readers = self._readers.items()
@@ -73,7 +77,7 @@ class StreamBuilder:
     def _ahead(self) -> Wanted | None:
         """The first missing pool that follows one which is being read."""
         ready, missing = {}, []
-        for stream, name in self._held():
+        for stream, name in {(reader.stream, name) for reader in self._readers.values() for name in reader.held}:
             if pool := self._ready.get((stream, name)) or read_pool(self._cache, stream, name):
                 ready[stream, name] = pool
                 if (after := following(name, pool.entry)) and (stream, after) not in self._put_off:
@@ -84,16 +88,18 @@ class StreamBuilder:
         self._ready = ready
         return min(missing, key=lambda wanted: wanted[1].number, default=None)
 
-    def _held(self) -> set[Wanted]:
-        return {(reader.stream, name) for reader in self._readers.values() for name in reader.held}
-
     def _build(self, stream: Stream, name: PoolName, awaited: bool) -> None:
         try:
             filler = self._filler = self._filler or self._start_workers()
-            space = self._space()
-            if space and not awaited and space.spare() < filler.expected_size(stream, name):
-                self._put_off.add((stream, name))
-                return
+            size = filler.expected_size(stream, name.strand, name.number)
+            patience = time.monotonic() + _GRACE_SECONDS
+            while (space := self._space((stream, name) if awaited else None)) and space.spare() < size:
+                if not awaited:
+                    self._put_off.add((stream, name))
+                    return
+                if time.monotonic() > patience or not space.holds_back():
+                    break
+                time.sleep(_POLL_SECONDS)
             pool = filler.fill(stream, name, space)
             if not space and pool.entry.end.epoch > name.start.epoch:
                 self._finish_dataset()  # before the last pool is announced, or its readers might leave first
@@ -115,17 +121,23 @@ class StreamBuilder:
         scheduler = self._running.enter_context(Scheduler(builder, start_executor("local", builder, self._workers)))
         return Filler(self._plan, scheduler, self._report)
 
-    def _space(self) -> Space | None:
-        limits = [reader.limit for reader in self._readers.values() if reader.limit]
+    def _space(self, awaited: Wanted | None) -> Space | None:
+        """Only for an awaited pool may a reader lose its own, and none that waits for it: a batch can span the two."""
+        readers = list(self._readers.values())
+        limits = [reader.limit for reader in readers if reader.limit]
         if not limits:
             return None
 
-        def paths(pools: set[Wanted]) -> list[str]:
-            found = ((stream, pool) for stream, name in pools if (pool := read_pool(self._cache, stream, name)))
+        def paths(chosen: list[Reader]) -> list[str]:
+            wanted = {(reader.stream, name) for reader in chosen for name in (*reader.held, reader.awaited) if name}
+            found = ((stream, pool) for stream, name in wanted if (pool := read_pool(self._cache, stream, name)))
             return [path for stream, pool in found for path in (pool.name.path(stream), *pool.paths())]
 
-        awaited = {(reader.stream, reader.awaited) for reader in self._waiting().values() if reader.awaited}
-        return Space(self._cache, min(limits), needed=paths(awaited), held=paths(self._held() | set(self._ready)))
+        spared = [reader for reader in readers if awaited in (None, (reader.stream, reader.awaited))]
+        if awaited and spared:  # the others may have skipped ahead
+            spared = [max(spared, key=lambda reader: sum(name.number for name in reader.held))]
+        ahead = [path for (stream, name), pool in self._ready.items() for path in (name.path(stream), *pool.paths())]
+        return Space(self._cache, min(limits), needed=paths(spared), held=paths(readers) + ahead)
 
     def _finish_dataset(self) -> None:
         """Once every task has been built, the cache becomes a dataset."""
@@ -144,7 +156,8 @@ def main() -> None:
     cache, *arguments = pickle.load(sys.stdin.buffer)
     lease = Lease(cache, "stream")
     if lease.take():
-        os.close(int(sys.argv[1]))  # tells the reader that started this process
+        with suppress(BrokenPipeError):
+            os.write(int(sys.argv[1]), b"!")  # to the reader that started this process
         try:
             remove_temporary_files(cache)
             StreamBuilder(cache, *arguments).serve(lease)

@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
+from prebake.loading.info import CUTS, describe_steps
 from prebake.order.mixing import Mixer
-from prebake.recipe.values import positive_integer
 from prebake.streaming.ledger import Line
 from prebake.streaming.pools import Stream
 from prebake.streaming.supply import Supply
 
-_SCALED = ("documents", "tokens", "trained_tokens", "rows")
+_SCALED = ("documents", "tokens", "trained_tokens", "rows", *CUTS)
 
 
 def estimate(
@@ -27,19 +27,21 @@ def estimate(
             skips[source].update(line.skips[source])
             notes[source].update(line.notes[source])
 
-    sources, strand_rows, complete = {}, [], True
+    sources: dict[str, dict[str, Any]] = {}
+    strand_rows, strand_counts, complete = [], [], True
     for number, strand in enumerate(stream.strands):
         own = [line for line in lines if line.name.strand == number]
         whole = own[-1].entry.end.epoch > own[-1].name.start.epoch and len(own) == own[-1].name.number + 1
         complete &= whole
         pooled = sum((counts[source] for source in strand.sources), Counter[str]())
+        strand_counts.append(pooled)
         for source in strand.sources:
             seen = counts[source] if whole or counts[source]["bytes"] else pooled  # one not yet met is like the others
             scale = 1 if whole else supply.sizes[source] / max(seen["bytes"], 1)
             sources[supply.recipe.sources[source].name] = {
                 **{name: round(seen[name] * scale) for name in _SCALED},
                 "weight": supply.recipe.sources[source].weight,
-                "counted": {name: count for name, count in counts[source].items() if name not in ("bytes", "shards")},
+                "counted": {name: count for name, count in counts[source].items() if name != "bytes"},
                 "skips": dict(skips[source]),
                 "notes": dict(notes[source]),
             }
@@ -51,13 +53,17 @@ def estimate(
 
     info: dict[str, Any] = {name: sum(source[name] for source in sources.values()) for name in _SCALED}
     info |= {"rows": settings.num_rows or length_of(settings.epochs), "rows_per_epoch": length_of(1)}
-    for strand, used, rows in zip(stream.strands, mixer.counts(info["rows"]), strand_rows, strict=True):
+    used = mixer.counts(info["rows"])
+    for strand, count, rows in zip(stream.strands, used, strand_rows, strict=True):
         for source in strand.sources:
-            sources[supply.recipe.sources[source].name]["passes"] = used / max(rows, 1)
+            sources[supply.recipe.sources[source].name]["passes"] = count / max(rows, 1)
+    for name in ("row_tokens", "row_trained_tokens"):
+        info[name] = sum(seen[name] * n // max(seen["rows"], 1) for seen, n in zip(strand_counts, used, strict=True))
+    info["padding"] = 1 - info["row_tokens"] / max(info["rows"] * settings.seq_len, 1)
     if global_batch_size is not None:
-        size = positive_integer(global_batch_size, "global_batch_size")
-        info |= {"steps": info["rows"] // size, "steps_per_epoch": info["rows_per_epoch"] // size}
-    estimated = [] if complete else [name for name in info if not (settings.num_rows and name in ("rows", "steps"))]
+        info |= describe_steps(info, global_batch_size, "train")
+    exact = ("global_batch_size", *(("rows", "steps", "leftover_rows") if settings.num_rows else ()))
+    estimated = [] if complete else [name for name in info if name not in exact]
     warnings = []
     if estimated:
         warnings.append(f"These are estimates from the pools built so far: {', '.join(estimated)}.")

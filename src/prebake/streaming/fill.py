@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
-from prebake import encoding, files
+from prebake import files
 from prebake.errors import DataError, printable
+from prebake.loading.info import describe_layouts
+from prebake.loading.layout import Layout
 from prebake.pipeline.build import Built
 from prebake.pipeline.output import reject_lines
 from prebake.pipeline.plan import Plan
@@ -17,7 +19,7 @@ from prebake.store import layout
 from prebake.store.folder import REJECTS, Folder
 from prebake.store.hashing import key_of
 from prebake.streaming.ledger import CachedLedger, Line
-from prebake.streaming.pools import Entry, Pool, PoolName, PoolPart, Stream
+from prebake.streaming.pools import GROWN, Entry, Pool, PoolName, PoolPart, Stream
 from prebake.streaming.space import Space
 from prebake.streaming.walk import Step, Walk
 
@@ -33,10 +35,12 @@ class Filler:
         self._growth: dict[int, float] = {}  # by source, the most bytes of shard seen for a byte of input
         self._told: set[str] = set()
 
-    def expected_size(self, stream: Stream, name: PoolName) -> int:
-        members = stream.strands[name.strand].sources
-        size = max(stream.pool_size(name.strand, name.number), stream.unit_size)
-        return int(size * max(self._growth.get(source, 1.0) for source in members))
+    def expected_size(self, stream: Stream, strand: int, number: int) -> int:
+        size = max(stream.pool_size(strand, number), stream.unit_size)
+        return int(size * max(self._growth.get(source, 1.0) for source in stream.strands[strand].sources))
+
+    def _full_size(self, stream: Stream) -> int:
+        return sum(self.expected_size(stream, strand, GROWN) for strand in range(len(stream.strands)))
 
     def fill(self, stream: Stream, name: PoolName, space: Space | None) -> Pool:
         walk = self._walks.pop((stream, name.strand), None)
@@ -44,7 +48,7 @@ class Filler:
             seeking = "the units before the current pool of a long file"
             walk = Walk(self._plan, stream, name.strand, name.start, self._scheduler, lambda: self._report(seeking))
         try:
-            built = self._build(walk, stream.pool_size(name.strand, name.number), space)
+            built = self._build(walk, stream, name, space)
         except Rejected as rejected:
             raise DataError(explain(rejected)) from None
         walk.write_receipts()
@@ -64,7 +68,7 @@ class Filler:
         self._record(stream, pool, built)
         return pool
 
-    def _build(self, walk: Walk, size: int, space: Space | None) -> dict[int, list[Built]]:
+    def _build(self, walk: Walk, stream: Stream, name: PoolName, space: Space | None) -> dict[int, list[Built]]:
         """Each source's units in input order, so that the packing does not depend on the walk's."""
         running: deque[tuple[Step, Future[Any]]] = deque()
         done: list[tuple[tuple[int, int], int, list[Built]]] = []
@@ -84,7 +88,7 @@ class Filler:
                     growth = min(unit.shard.size / max(unit.size, 1), 4.0)
                     self._growth[step.work.source] = max(growth, self._growth.get(step.work.source, 0))
 
-        for step in walk.steps(size):
+        for step in walk.steps(stream.pool_size(name.strand, name.number)):
             while running and (running[0][1].done() or len(running) >= self._scheduler.capacity):
                 finish_oldest()
             # With a limit, a source's first shard is awaited alone: it shows how much room the others need.
@@ -100,11 +104,11 @@ class Filler:
             ):
                 finish_oldest()
             if space and not running and not space.make_room(expected(step), from_readers=True):
-                raise space.too_small(expected(step))
+                raise space.too_small(expected(step), self._full_size(stream))
             running.append((step, self._start(step, running)))
         while running:
             finish_oldest()
-        built = defaultdict(list)
+        built: dict[int, list[Built]] = defaultdict(list)
         for _, source, units in sorted(done, key=lambda item: item[0]):
             built[source] += units
         return built
@@ -119,14 +123,13 @@ class Filler:
 
     def _pack(self, stream: Stream, source: int, units: list[Built], space: Space | None) -> PoolPart:
         shards = [unit.shard for unit in units if unit.shard.train.documents]
-        fine_tuning = encoding.is_fine_tuning(self._plan.job.recipe.sources[source])
         if space:
             documents = sum(shard.train.documents for shard in shards)
             rows = sum(shard.train.tokens for shard in shards) // (stream.settings.stride or stream.settings.seq_len)
             if not space.make_room(size := 32 * (documents + rows), from_readers=True):
-                raise space.too_small(size)
+                raise space.too_small(size, self._full_size(stream))
         pages = [
-            layout.pack_page(Folder(self._cache), self._cache, page, "train", stream.settings, fine_tuning)
+            self._scheduler.builder.pack_page(source, page, "train", stream.settings)
             for page in layout.plan_pages(shards, "train", stream.settings)
         ]
         if space:
@@ -139,11 +142,13 @@ class Filler:
         ledger = self._ledgers.setdefault(stream, CachedLedger(self._cache, stream))
         if (known := ledger.get(pool.name)) and known.entry == pool.entry:
             return
-        line = Line(pool.name, pool.entry, {}, {}, {})
+        line, folder = Line(pool.name, pool.entry, {}, {}, {}), Folder(self._cache)
         for part in pool.parts:
             name, units = self._plan.job.recipe.sources[part.source].name, built[part.source]
-            counts = _total(page.counts for page in part.pages)
-            counts.update(rows=sum(sum(page.block_rows) for page in part.pages), bytes=sum(u.progress for u in units))
+            packed = Layout(folder, folder, part.shards, part.pages, "train", stream.settings)
+            counts = {key: count for key, count in describe_layouts([packed]).items() if key != "padding"}
+            counts.update(row_tokens=packed.counts["tokens"], row_trained_tokens=packed.counts["trained_tokens"])
+            counts.update(bytes=sum(unit.progress for unit in units))
             line.counts[part.source] = counts
             line.skips[part.source] = _total(unit.skips for unit in units)
             line.notes[part.source] = _total(unit.notes for unit in units)
@@ -154,7 +159,7 @@ class Filler:
                 self._tell("fastokens disagreed with the reference on a unit, which was redone. Set engine: reference.")
             if not pool.name.start.epoch and any(unit.origins for unit in units):
                 path = files.join(ledger.folder, f"{pool.name.strand}-{pool.name.number}-{part.source}-{REJECTS}")
-                files.write(path, (text for u in units for text in reject_lines(Folder(self._cache), name, u, None)))
+                files.write(path, (text for u in units for text in reject_lines(folder, name, u, None)))
                 self._tell(f"Bad records are listed in {files.display(ledger.folder)}.")
         ledger.append(line)
 

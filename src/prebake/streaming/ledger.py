@@ -2,7 +2,7 @@
 
 import os
 import threading
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from contextlib import suppress
 from typing import Any
 
@@ -43,7 +43,9 @@ class CachedLedger:
         with explained("write", self._path):
             os.makedirs(self.folder, exist_ok=True)
             with open(self._path, "ab") as file:
-                file.write(b"\n" + msgspec.json.encode(line) + b"\n")  # the first break ends a line that a kill left torn
+                file.write(
+                    b"\n" + msgspec.json.encode(line) + b"\n"
+                )  # the first break ends a line that a kill left torn
 
     def _catch_up(self) -> None:
         start = self._read
@@ -94,16 +96,17 @@ class Ledger:
 
     def rows_in(self, epochs: int) -> int | None:
         """The rows of so many epochs, once that is known."""
-        number = bisect_right(self.entries, epochs - 1, key=lambda entry: entry.end.epoch)
-        if number < len(self.entries):
-            return self.offsets[number + 1]
-        if self.next is None:
-            return self.offsets[-1] + (epochs - self.entries[-1].end.epoch) * self.entries[-1].rows
+        with self._lock:
+            number = bisect_right(self.entries, epochs - 1, key=lambda entry: entry.end.epoch)
+            if number < len(self.entries):
+                return self.offsets[number + 1]
+            if self.next is None:
+                return self.offsets[-1] + (epochs - self.entries[-1].end.epoch) * self.entries[-1].rows
         return None
 
-    def saved(self, row: int) -> Any:
-        """The pools up to the one that holds this row, as JSON."""
-        return msgspec.json.decode(canonical(self.entries[: bisect_right(self.offsets, row)]))
+    def saved(self, rows: int) -> Any:
+        """The pools of so many rows, as JSON, whatever is known beyond them. The first one converts the weights."""
+        return msgspec.json.decode(canonical(self.entries[: bisect_left(self.offsets, max(rows, 1))]))
 
     def restore(self, saved: Any) -> None:
         try:

@@ -22,6 +22,7 @@ from prebake.streaming.readers import TOUCH_SECONDS, Reader, failure_path, this_
 
 WARN_SECONDS = 60.0
 STALL_SECONDS = 600.0  # without one finished unit
+_LEAVING_SECONDS = 2.0
 _DEATHS = 2
 
 
@@ -36,25 +37,28 @@ class Link:
         self._reader = Reader(this_machine(), self.pid, stream, limit)
         self._path = files.join(cache, READERS, f"{os.urandom(8).hex()}.json")
         self._written = 0.0
+        self._lock = threading.Lock()  # the file names one awaited pool, so threads take turns
         self._starting, self._serving = Lease(cache, "stream-start"), Lease(cache, "stream")
-        weakref.finalize(self, _leave, self.pid, self._path)
+        weakref.finalize(self, _leave, self.pid, self._path, self._serving.path)
 
     def hold(self, name: PoolName) -> None:
         """Say that this pool is being read, so that it is kept and the next one built."""
-        if name not in self._reader.held:
-            self._announce(held=(*(held for held in self._reader.held if held.strand != name.strand), name))
-            self._start_builder()
-        elif time.monotonic() - self._written > TOUCH_SECONDS:
-            self._announce()
+        with self._lock:
+            if name not in self._reader.held:
+                self._announce(held=(*(held for held in self._reader.held if held.strand != name.strand), name))
+                self._start_builder()
+            elif time.monotonic() - self._written > TOUCH_SECONDS:
+                self._announce()
 
     def fetch(self, name: PoolName) -> Pool:
         if pool := read_pool(self._cache, self._reader.stream, name):
             return pool
-        self._announce(awaited=name, wait=self._reader.wait + 1)
-        try:
-            return self._wait(name)
-        finally:
-            self._announce(awaited=None)
+        with self._lock:
+            self._announce(awaited=name, wait=self._reader.wait + 1)
+            try:
+                return self._wait(name)
+            finally:
+                self._announce(awaited=None)
 
     def _wait(self, name: PoolName) -> Pool:
         status, deaths, warned = "", 0, False
@@ -126,7 +130,7 @@ class Link:
 def _spawn(arguments: bytes) -> None:
     """Returns once the builder holds its lease, or has ended."""
     ours, theirs = os.pipe()
-    with open(ours, "rb") as signal:
+    with open(ours, "rb", buffering=0) as signal:
         try:
             process = start_module("prebake.streaming.builder", str(theirs), pass_fds=[theirs])
         finally:
@@ -135,11 +139,16 @@ def _spawn(arguments: bytes) -> None:
         with suppress(BrokenPipeError), process.stdin:
             process.stdin.write(arguments)
         threading.Thread(target=process.wait, daemon=True).start()  # a zombie would seem to hold the lease
-        signal.read()
+        signal.read(1)  # not to its end: a process forked meanwhile keeps the pipe open
 
 
-def _leave(pid: int, path: str) -> None:
-    if os.getpid() == pid:  # not in a forked copy
-        with suppress(PrebakeError):
-            files.remove(path)
-            files.remove(failure_path(path))
+def _leave(pid: int, path: str, lease: str) -> None:
+    """The last reader sees the builder out, so that the cache can be deleted at once."""
+    if os.getpid() != pid:  # a forked copy
+        return
+    with suppress(PrebakeError):
+        files.remove(path)
+        files.remove(failure_path(path))
+        patience = time.monotonic() + _LEAVING_SECONDS
+        while files.exists(lease) and not files.names(os.path.dirname(path)) and time.monotonic() < patience:
+            time.sleep(0.01)

@@ -45,7 +45,7 @@ class StreamOrder:
         self._cached = CachedLedger(supply.cache, stream)
         self._own_link: Link | None = None
         self._open: dict[PoolName, list[Layout]] = {}
-        self._evictions: Counter[PoolName] = Counter()
+        self._evictions: Counter[frozenset[PoolName]] = Counter()  # by the pools that were open
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_own_link": None, "_open": {}, "_cached": CachedLedger(self.folder.url, self._stream)}
@@ -86,8 +86,8 @@ class StreamOrder:
 
     def recover(self, error: MissingFile) -> None:
         """An evicted pool is built again when it is next asked for."""
-        self._evictions.update(self._open.keys())
-        if any(self._evictions[name] > _MOST_EVICTIONS for name in self._open):
+        self._evictions[place := frozenset(self._open)] += 1
+        if place and self._evictions[place] > _MOST_EVICTIONS:
             raise UsageError(
                 "The stream's pools are evicted again and again before they can be read.\n"
                 "Raise cache_limit, and give streams that are at different places a cache each."
@@ -138,7 +138,8 @@ class StreamOrder:
             if not self._lines(ledger):  # just resumed on an empty cache
                 self._layouts(ledger.name(len(ledger.entries) - 1))
             lines += self._lines(ledger)
-        return estimate(self._supply, self._stream, lines, self._mixer, global_batch_size)
+        info = estimate(self._supply, self._stream, lines, self._mixer, global_batch_size)
+        return {**info, "tokenizer": self.tokenizer.name, "vocab_size": self.tokenizer.vocab_size}
 
     @cached_property
     def _mixer(self) -> Mixer:

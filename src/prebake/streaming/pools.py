@@ -16,6 +16,7 @@ STATUS = f"{WORK}/stream-status"  # what the builder is waiting for; left behind
 
 FIRST_POOL_UNITS = 8
 DEFAULT_WINDOW = 10**9
+GROWN = 40  # from this pool on, they fill any window
 
 
 class Strand(msgspec.Struct, frozen=True, array_like=True):
@@ -39,7 +40,7 @@ class Stream(msgspec.Struct, frozen=True):
 
     def pool_size(self, strand: int, number: int) -> int:
         """Bytes of input. The first pools are small, so that training starts at once."""
-        grown = FIRST_POOL_UNITS * self.unit_size << min(number, 40)
+        grown = FIRST_POOL_UNITS * self.unit_size << min(number, GROWN)
         return int(self.strands[strand].share * min(grown, self.settings.shuffle_window or DEFAULT_WINDOW))
 
 

@@ -42,6 +42,10 @@ class Space:
         idle = (path for path in self._next_out if path not in self._held and path not in self._needed)
         return self._limit - self._used + sum(self._sizes[path] for path in idle)
 
+    def holds_back(self) -> bool:
+        """Whether readers that move on would leave more room."""
+        return bool(self._held - self._needed)
+
     def keep(self, path: str, size: int) -> None:
         """Count a file of the pool that is being built."""
         self._needed.add(path)
@@ -57,8 +61,9 @@ class Space:
                 self._used -= self._sizes.pop(path)
         return self._used + size <= self._limit
 
-    def too_small(self, size: int) -> UsageError:
-        way_out = "Raise cache_limit, or lower shuffle_window"
+    def too_small(self, size: int, pools: int) -> UsageError:
+        """`size` more bytes did not fit. `pools` is about what one pool of every strand takes."""
+        way_out = f"Raise cache_limit to {format_size(self._used + 3 * max(size, pools))}, or lower shuffle_window"
         if self._finished:
             way_out = "The cache holds a finished dataset, which is never evicted: open that, or use another folder"
         return UsageError(

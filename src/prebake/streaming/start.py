@@ -14,7 +14,7 @@ from prebake.recipe.schema import SPLITS, Recipe, Split
 from prebake.recipe.values import format_size
 from prebake.streaming.held_out import held_out_order
 from prebake.streaming.order import StreamOrder
-from prebake.streaming.pools import DEFAULT_WINDOW, Strand, Stream
+from prebake.streaming.pools import DEFAULT_WINDOW, GROWN, Strand, Stream
 from prebake.streaming.supply import Supply
 
 
@@ -55,17 +55,20 @@ def _strands(recipe: Recipe) -> tuple[Strand, ...]:
 
 def _check_limit(limit: int, stream: Stream, plan: Plan) -> None:
     """Refuse now what would fail hours later. A shard is about as large as its input; the builder checks exactly."""
-    needed = 0
+    one = following = 0  # a pool of every strand, and the largest that comes after one
     for number, strand in enumerate(stream.strands):
         whole = sum(work.task.size for work in plan.work if work.source in strand.sources)
-        needed += min(whole, 2 * max(stream.pool_size(number, 2**10), stream.unit_size))
-    if limit < needed:
+        pool = min(whole, max(stream.pool_size(number, GROWN), stream.unit_size))
+        one, following = one + pool, max(following, min(pool, whole - pool))
+    tokenizer = sum(map(len, plan.job.tokenizer.files.values()))
+    if limit < tokenizer + one + following:
         window = stream.settings.shuffle_window or DEFAULT_WINDOW
-        smaller = (
-            "shuffle_window" if limit >= 3 * stream.unit_size * len(stream.strands) else "shuffle_window and unit_size"
-        )
+        way_out = f"Raise cache_limit to {format_size(tokenizer + 3 * max(one, 100_000))}"
+        if (fitting := (limit - tokenizer) / 3) >= stream.unit_size * len(stream.strands):
+            way_out += f", or lower shuffle_window to {format_size(fitting)}"
+        elif (least := tokenizer + 3 * stream.unit_size * len(stream.strands)) < tokenizer + 3 * one:
+            way_out += f", or to {format_size(least)} with a shuffle_window of {format_size(stream.unit_size)}"
         raise UsageError(
-            f"cache_limit is {format_size(limit)}, too small for a shuffle_window of {format_size(window)}: the pool "
-            f"being read and the next need about {format_size(needed)}.\n"
-            f"Raise cache_limit, or lower {smaller} to about {format_size(limit / 3 / len(stream.strands))}."
+            f"cache_limit is {format_size(limit)}, too small for a shuffle_window of {format_size(window)}: the cache "
+            f"must hold the tokenizer, the pool being read and the next.\n{way_out}."
         )

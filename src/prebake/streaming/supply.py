@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from prebake import files
 from prebake.errors import DataError
-from prebake.pipeline.inputs import Inputs, find_inputs
+from prebake.pipeline.inputs import Inputs, find_inputs, unsigned
 from prebake.pipeline.plan import Plan, make_plan, settings_key
 from prebake.store.folder import TOKENIZERS
 from prebake.store.hashing import key_of
@@ -46,7 +46,7 @@ class Supply:
 
 def _key(plan: Plan) -> str:
     """For this machine: it holds the files' stamps."""
-    return key_of(plan.job.keys, plan.job.recipe.unit_size, plan.job.recipe.on_error, plan.work)
+    return key_of(plan.job.keys, plan.job.recipe.unit_size, plan.job.recipe.on_error, unsigned(plan.work))
 
 
 def _fingerprint(plan: Plan) -> str:
