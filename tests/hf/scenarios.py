@@ -257,17 +257,16 @@ def two_ranks(folder, kind):
         torch.distributed.all_gather_object(values := [None, None], value)
         return values
 
-    data = prepared(folder, 70, validation=0.1)
-    rows, size = data.rows(), 3
-    assert 0 < len(rows) % (2 * size) < size, "the last round must leave one rank short and the other empty"
+    rows, size = prepared(folder, 70, validation=0.1).rows(num_rows=13), 3  # a last step of one row
     settings = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 2, "eval_strategy": "epoch"}
     settings |= {"accelerator_config": {"split_batches": True}, "save_strategy": "steps", "save_steps": 1}
-    whole = make_trainer(kind, data, folder, **settings)
+    whole = make_trainer(kind, rows, folder, **settings)
     whole.train()
     for rank, seen in enumerate(of_all_ranks(whole.seen)):
         assert seen == [ids for position, ids in enumerate(ids_of(rows)) if position // size % 2 == rank]
-    assert logged(whole, "tokens_seen")[-1] == sum(len(document) for document in data.documents())
+    assert logged(whole, "tokens_seen")[-1] == sum(len(row["input_ids"]) for row in rows)
     assert all(map(math.isfinite, logged(whole, "loss") + logged(whole, "eval_loss")))
+    assert all(parameter.isfinite().all() for parameter in whole.model.parameters())
 
     one_step_equals_documents_alone(folder, kind, ranks=2)
 
@@ -296,6 +295,8 @@ ON_ONE_RANK = [
 
 if __name__ == "__main__":
     root = Path(sys.argv[1])
+    # On several CPU ranks transformers 4 loads its optimizer onto "cpu:0", a name that torch.load does not know.
+    torch.serialization.register_package(99, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
     for kind in KINDS:
         if sys.argv[2] == "two":
             two_ranks(root, kind)
