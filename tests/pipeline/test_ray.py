@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -30,7 +31,7 @@ TEXTS = sentences(900)
 
 # It tells where it runs. From line 300 on, it holds Ray's workers for as long as the file "hold" exists.
 WATCH = """
-import json, os, pathlib, sys, time
+import fcntl, json, os, pathlib, sys, time
 here = pathlib.Path(__file__).parent
 ray = sys.modules.get("ray")
 node = ray.get_runtime_context().get_node_id() if ray and ray.is_initialized() else None
@@ -44,6 +45,10 @@ def watch(record):
     while node and int(record["text"].split(":")[0].split(".")[1]) >= 300 and (here / "hold").exists():
         (here / f"held-{node}").touch()
         time.sleep(0.05)
+    if node and (here / "alone").exists():  # fails if two tasks of one run overlap
+        with open(here / f"lock-{ray.get_runtime_context().get_job_id()}", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.005)
     return record
 """
 
@@ -122,7 +127,7 @@ def test_a_killed_driver_goes_on_where_it_was(cluster, second_node, job):
     driver.kill()
     driver.communicate()
     finished = len(list(job.out.glob("shards/*.safetensors")))
-    (job.folder / "hold").unlink()
+    (job.folder / "hold").rename(job.folder / "alone")
     result = job.finish(job.start(cluster.environment, "--workers", "1"))
     assert result["shards_reused"] >= finished > 0
     assert result["shards_built"] > 0
@@ -135,7 +140,9 @@ def test_a_bad_record_reads_as_it_does_locally(cluster, tmp_path):
     local = run("prepare", *arguments, "-o", tmp_path / "local")
     remote = on_ray(cluster, *arguments, "-o", tmp_path / "out")
     assert "line 701" in local.stderr
-    assert (remote.returncode, remote.stdout, remote.stderr) == (1, "", local.stderr)
+    assert (remote.returncode, remote.stdout) == (1, "")
+    progress = re.compile(r"^\d+% of .*\n", re.MULTILINE)  # comes by the clock
+    assert progress.sub("", remote.stderr) == progress.sub("", local.stderr)
 
 
 @pytest.mark.slow
@@ -189,6 +196,21 @@ def test_a_programs_own_ray_writes_to_a_bucket_and_stays_up(cluster, s3, tmp_pat
     prebake.prepare(path, tmp_path / "local", tokenizer=GPT2, unit_size="50kB")
     stored = {file.url.removeprefix(f"{s3}/"): file.url for file in files.walk(s3) if "/.prebake/" not in file.url}
     assert {name: files.read(url) for name, url in stored.items()} == dataset_files(tmp_path / "local")
+
+
+@pytest.mark.slow
+def test_the_count_of_workers_follows_the_cluster(cluster, tmp_path):
+    code = (
+        "import sys, time\nfrom prebake.pipeline import build, executor\n"
+        "ray = executor.start_executor('ray', build.Builder(None, sys.argv[1]), None)\n"
+        "print(ray.workers, flush=True)\nwhile ray.workers == 1: time.sleep(0.1)\nprint(ray.workers)\nray.close()"
+    )
+    environment = {**os.environ, **cluster.environment}
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], env=environment, stdout=subprocess.PIPE) as driver:
+        assert driver.stdout.readline() == b"1\n"
+        node = cluster.add(tmp_path)
+        assert b"2\n" in driver.stdout.readlines()
+    cluster.kill(node)
 
 
 @pytest.mark.slow

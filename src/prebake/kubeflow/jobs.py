@@ -83,8 +83,8 @@ def _prepare(job: Job, name: str, pods: int, after: Sequence[Object], config_map
         {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2]}},  # a wrong recipe stays wrong
     ]
     # The controller sets completions to parallelism. Without an ancestor label, a TrainJob changes neither.
-    counts = {"completionMode": "Indexed", "parallelism": pods, "completions": pods}
-    retries = {"backoffLimitPerIndex": 2, "maxFailedIndexes": 0, "podFailurePolicy": {"rules": rules}}
+    counts: Object = {"completionMode": "Indexed", "parallelism": pods, "completions": pods}
+    retries: Object = {"backoffLimitPerIndex": 2, "maxFailedIndexes": 0, "podFailurePolicy": {"rules": rules}}
     return _replicated(name, pod, after=after, **counts, **retries)
 
 

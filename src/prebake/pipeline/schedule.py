@@ -13,6 +13,8 @@ from prebake.pipeline.executor import Executor
 from prebake.pipeline.plan import Work
 from prebake.pipeline.rejects import KnownLines, Rejected, explain
 
+_MOST_FED = 128  # so many files, each read by its own worker, go faster than through this one process
+
 
 class Scheduler:
     def __init__(self, builder: Builder, executor: Executor) -> None:
@@ -72,7 +74,7 @@ class Scheduler:
         """The units of every task. `done` holds the receipts of those that need no building."""
         self._on_built = on_built
         left = sum(item.task.size for item, receipt in zip(work, done, strict=True) if receipt is None)
-        fair_share = left / self.capacity
+        fair_share = left / min(self.capacity, _MOST_FED)
         results: list[list[Built]] = []
         try:
             for units in self.results(self._start(*item, fair_share) for item in zip(work, done, strict=True)):

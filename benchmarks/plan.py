@@ -1,0 +1,128 @@
+"""How the driver scales: planning, scheduling, the manifest and opening, for up to 100,000 units.
+
+The inputs are sparse files. The planner, the scheduler and the manifest are the real ones; the workers are replaced by
+a function that reads nothing and reports a typical shard. Times are the driver's CPU time, without that function's.
+"""
+
+import json
+import os
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from measure import GPT2, measure, options, row, table
+
+import prebake
+from prebake.api import load_recipe
+from prebake.pipeline import prepare as pipeline
+from prebake.pipeline.build import RECEIPTS, Built
+from prebake.pipeline.inputs import find_inputs
+from prebake.pipeline.parts import Part, share_of
+from prebake.pipeline.plan import make_plan
+from prebake.pipeline.schedule import finished
+from prebake.store import layout
+from prebake.store.hashing import canonical, key_of
+from prebake.store.manifest import Page
+from prebake.store.shard import Counts, Shard, shard_path
+
+UNIT = 4 * 2**20
+UNITS_PER_FILE = 50
+TOKENS = 1_000_000  # of a unit
+
+
+def sparse(path, size):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.truncate(size)
+
+
+class MadeUpWorkers:
+    workers = 1000
+    seconds = 0.0
+
+    def __init__(self, _name, builder, *_):
+        self.builder, self.out = builder, Path(builder.folder.url)
+        (self.out / RECEIPTS).mkdir(parents=True, exist_ok=True)
+
+    def submit(self, method, *arguments):
+        start = time.process_time()
+        result = getattr(self, method)(*arguments)
+        MadeUpWorkers.seconds += time.process_time() - start
+        return finished(result)
+
+    def close(self):
+        pass
+
+    def build_task(self, work):
+        key = key_of(work.task)
+        shard = Shard(shard_path(key), 2 * TOKENS, key[:16], Counts(1000, TOKENS, TOKENS))
+        sparse(self.out / shard.path, shard.size)
+        built = [Built(shard, work.task.size, work.task.size, 1000)]
+        (self.out / RECEIPTS / self.builder.receipt_name(work)).write_bytes(canonical(built))
+        return built
+
+    def pack_page(self, _source, shards, split):
+        rows, count = self.builder.job.recipe.rows, len(shards)
+        path = layout.page_path(shards, split, rows, False)
+        sparse(self.out / path, 30_000 * count)
+        counts = {
+            "shards": count,
+            "documents": 1000 * count,
+            "tokens": TOKENS * count,
+            "trained_tokens": TOKENS * count,
+        }
+        return Page(path, 30_000 * count, key_of(path)[:16], (TOKENS // rows.seq_len + 1,) * count, counts)
+
+
+def write_inputs(folder, units):
+    """Only the first unit holds records, for the planner to recognise."""
+    line = json.dumps({"text": "word " * 800}).ljust(4095) + "\n"
+    for number in range(units // UNITS_PER_FILE):
+        path = folder / f"part-{number:06}.jsonl"
+        folder.mkdir(exist_ok=True)
+        path.write_text(line * (UNIT // len(line) + 1 if number == 0 else 20))
+        sparse(path, UNIT * UNITS_PER_FILE)
+
+
+def step(name, folder):
+    """Runs in a process of its own. Prints seconds and MB."""
+    pipeline.start_executor = MadeUpWorkers
+    recipe = load_recipe(folder / "in", {"tokenizer": GPT2, "unit_size": UNIT})
+    if name == "last part":
+        (folder / "out/manifest.json").unlink()
+    start = time.process_time()
+    if name == "plan":
+        share_of(make_plan(find_inputs(recipe)).work, Part(0, 100))
+    elif name == "open":
+        assert len(prebake.open(folder / "out").rows())
+    else:
+        outcome = pipeline.prepare(recipe, str(folder / "out"))
+        assert outcome.unchanged == (name == "unchanged")
+        assert len(outcome.manifest.sources[0].shards) == UNITS_PER_FILE * len(os.listdir(folder / "in"))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(f"{time.process_time() - start - MadeUpWorkers.seconds:.2f} s, {peak / 1e6:.0f} MB")
+
+
+def main():
+    parser = options(__doc__)
+    parser.add_argument("--units", type=int, nargs="+", default=[1_000, 10_000, 100_000])
+    parser.add_argument("--step", help="run one step on the folder --work")
+    args = parser.parse_args()
+    if args.step:
+        return step(args.step, args.work)
+    steps = ("plan", "whole run", "last part", "unchanged", "open")
+    args.work.mkdir(parents=True, exist_ok=True)
+    table("units", *steps, "manifest")
+    for units in args.units:
+        with tempfile.TemporaryDirectory(dir=args.work) as folder:
+            write_inputs(Path(folder, "in"), units)
+            cells = [measure([sys.executable, __file__, "--step", name, "--work", folder]).output for name in steps]
+            size = Path(folder, "out/manifest.json").stat().st_size
+            row(f"{units:,}", *map(str.strip, cells), f"{size / 1e6:.2f} MB")
+    return None
+
+
+if __name__ == "__main__":
+    main()
