@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import struct
 import subprocess
@@ -196,10 +197,11 @@ def test_fms_hf_tuning_trains_from_the_parquet_folder(mixed, tmp_path):
         vocab_size=50257, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
     )
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    for path in mixed.glob("tokenizers/*/tokenizer*.json"):
+        shutil.copy(path, tmp_path / "model")
     (tmp_path / "c.yaml").write_text("datasets: [{name: baked, data_paths: [p]}]")
     flags = {
         "model_name_or_path": "model",
-        "tokenizer_name_or_path": next(mixed.glob("tokenizers/*")),
         "data_config_path": "c.yaml",
         "output_dir": "run",
         "max_steps": 2,

@@ -64,6 +64,7 @@ CHAINS = {
     "plain text": (sentences(5), [], TEXT, None),
     "template": (PAIRS, [jinja("{{ input }} = {{ element['the tag'] }} {{ [none] }}\n")], TEXT, None),
     "template with special tokens": (PAIRS, [jinja("{{ input }} {{ eos_token }}")], TEXT, None),
+    "leading token in the text": (PAIRS, [jinja("{{ bos_token }}{{ input }}")], TEXT, None),
     "template and marker": (PAIRS, [LABELLED], TEXT | RESPONSE, None),
     "added tokens": (PAIRS, [jinja("<|a|>{{ input }}<|b|>")], TEXT | {"add_special_tokens": ["<|b|>", "<|a|>"]}, None),
     "tokenize": (PAIRS, [LABELLED, TOKENIZE], {}, None),
@@ -84,7 +85,6 @@ BYTE_LEVEL_ONLY = {
     "own chat template": (CHATS, [chat_masking()], {}, None),
     "chat and markers": (CHATS, [NAMED], TEXT | MARKERS, None),
     "tokenized chat and markers": (CHATS, [NAMED, TOKENIZE], MARKERS, None),
-    "leading token in the text": (PAIRS, [jinja("{{ bos_token }}{{ input }}")], TEXT, None),
 }
 JOBS = [(family, chain) for family in ("byte-level", "llama-2") for chain in CHAINS]
 JOBS += [("byte-level", chain) for chain in BYTE_LEVEL_ONLY]

@@ -6,19 +6,28 @@ from typing import Any, get_args, get_origin
 
 import msgspec
 
-from prebake.fms.config import TrainerFlags
 from prebake.recipe.load import ROW_KEYS, RUN_KEYS, SOURCE_DEFAULT_KEYS
 from prebake.recipe.schema import Recipe, RowSettings, Settings, Source
 from prebake.recipe.values import choices
 
 PREFIX = "setting."
+_FMS_FLAGS: dict[str, dict[str, Any]] = {
+    "max_seq_length": {"metavar": "N", "help": "tokens in a row (4096, or the tokenizer's limit)"},
+    "dataset_text_field": {"metavar": "COLUMN", "help": "the column of text that no handler tokenizes"},
+    "response_template": {"metavar": "TEXT", "help": "in such text, what opens a reply"},
+    "instruction_template": {"metavar": "TEXT", "help": "in such text, what opens the turn after a reply"},
+    "add_special_tokens": {"metavar": "TOKEN", "nargs": "+", "help": "tokens to add to the vocabulary"},
+}
 
 
 def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
     _add(parser, "tokenizing", Recipe, RUN_KEYS)
     _add(parser, "sources (a flag overrides the recipe, for every source)", Source, SOURCE_DEFAULT_KEYS)
     add_row_flags(parser, "rows (defaults for reading; changing one tokenizes nothing)")
-    _add(parser, "with an fms-hf-tuning data config", TrainerFlags, TrainerFlags.__struct_fields__)
+    group = parser.add_argument_group("with an fms-hf-tuning data config")
+    for name, options in _FMS_FLAGS.items():
+        flags = "--" + name.replace("_", "-"), "--" + name  # the second is that trainer's spelling
+        group.add_argument(*flags, dest=PREFIX + name, default=argparse.SUPPRESS, **options)
 
 
 def add_row_flags(parser: argparse.ArgumentParser, title: str) -> None:
@@ -46,16 +55,12 @@ def _add(parser: argparse.ArgumentParser, title: str, schema: type[Settings], ke
             options["action"] = argparse.BooleanOptionalAction
         elif get_origin(kind) is dict:
             options.update(type=_json_object, metavar="JSON")
-        elif kind == list[str] | None:
-            options.update(nargs="+", metavar="TOKEN")
         else:  # the schema checks the value, in the same words as for a recipe
             options["metavar"] = "|".join(choices(kind)) or field.name.rpartition("_")[2].upper()
         if type(field.default) in (str, int) and "(" not in options["help"]:
             options["help"] += f" ({field.default})"
-        flags = ["--" + field.name.replace("_", "-")]
-        if schema is TrainerFlags:  # also as that trainer spells them
-            flags.append("--" + field.name)
-        group.add_argument(*flags, dest=PREFIX + field.name, default=argparse.SUPPRESS, **options)
+        flag = "--" + field.name.replace("_", "-")
+        group.add_argument(flag, dest=PREFIX + field.name, default=argparse.SUPPRESS, **options)
 
 
 def _json_object(text: str) -> Any:

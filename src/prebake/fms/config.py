@@ -7,18 +7,18 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from prebake.errors import UsageError
-from prebake.recipe.schema import Positive, Settings, Share, about
+from prebake.recipe.schema import Positive, Settings, Share
 from prebake.recipe.values import convert
 
 S = TypeVar("S", bound=Settings)
 
 
 class TrainerFlags(Settings, frozen=True, kw_only=True):
-    max_seq_length: Annotated[Positive | None, about("tokens in a row (4096, or the tokenizer's limit)")] = None
-    dataset_text_field: Annotated[str | None, about("the column of text that no handler tokenizes")] = None
-    response_template: Annotated[str | None, about("in such text, what opens a reply")] = None
-    instruction_template: Annotated[str | None, about("in such text, what opens the turn after a reply")] = None
-    add_special_tokens: Annotated[list[str] | None, about("tokens to add to the vocabulary")] = None
+    max_seq_length: Positive | None = None
+    dataset_text_field: str | None = None
+    response_template: str | None = None
+    instruction_template: str | None = None
+    add_special_tokens: list[str] | None = None
 
 
 class Processor(Settings, frozen=True, kw_only=True):

@@ -95,7 +95,8 @@ def _mask_input(
     if not answer.strip():
         raise Skip("empty completion")
     ids = Tokenized(encode, limit)
-    return _token_columns(ids, Tokenized(lambda: tokens.labels_after(tokenizer, asked, ids.ids, special), limit))
+    labels = Tokenized(lambda: tokens.labels_after(tokenizer, asked, answer, ids.ids, special), limit)
+    return _token_columns(ids, labels)
 
 
 def _chat(record: Record, source: str) -> Record:

@@ -44,12 +44,14 @@ def encode(tokenizer: TransformTokenizer, text: str, special: bool = True) -> li
 def with_leading(tokenizer: TransformTokenizer, text: str) -> str:
     """fms-hf-tuning adds the leading token also to a text that has it, which the encoder would not."""
     bos = tokenizer.bos_token
-    return bos + text if bos and text.startswith(bos) and _can_double(tokenizer, bos) else text
+    return _second_leading(tokenizer, bos) + text if bos and text.startswith(bos) else text
 
 
 @functools.cache
-def _can_double(tokenizer: TransformTokenizer, bos: str) -> bool:
-    return tokenizer.encode(f"{bos}{bos}a", False) == tokenizer.encode(f"{bos}a")
+def _second_leading(tokenizer: TransformTokenizer, bos: str) -> str:
+    """Llama 2 finds its special tokens only after a space."""
+    wanted = tokenizer.encode(f"{bos}a")
+    return next((way for way in (bos, bos + " ") if tokenizer.encode(f"{way}{bos}a", False) == wanted), "")
 
 
 def with_end(tokenizer: TransformTokenizer, text: str) -> str:
@@ -60,7 +62,14 @@ def with_end(tokenizer: TransformTokenizer, text: str) -> str:
 def without_end(tokenizer: TransformTokenizer, text: str) -> str:
     """The encoder adds the end token by its id; spelled out, it would be counted as if the data held it."""
     rest = text.removesuffix(tokenizer.eos_token)
-    return text if rest[-1:].isspace() or rest.endswith(tokenizer.eos_token) else rest
+    absorbed = rest[-1:].isspace() and _absorbs(tokenizer, rest[-1])
+    return text if absorbed or rest.rstrip().endswith(tokenizer.eos_token) else rest
+
+
+@functools.cache
+def _absorbs(tokenizer: TransformTokenizer, space: str) -> bool:
+    """Whether the end token takes in this whitespace before it."""
+    return encode(tokenizer, f"a{space}{tokenizer.eos_token}", False)[:-1] != tokenizer.encode(f"a{space}", False)
 
 
 def join(tokenizer: TransformTokenizer, prompt: str, completion: str) -> tuple[str, str]:
@@ -86,10 +95,14 @@ def _shift(tokenizer: TransformTokenizer, before: str, after: str) -> int:
     return shift if crossed.isspace() else 0  # never into the answer's first word
 
 
-def labels_after(tokenizer: TransformTokenizer, prompt: str, ids: list[int], special: bool) -> list[int]:
+def labels_after(tokenizer: TransformTokenizer, prompt: str, answer: str, ids: list[int], special: bool) -> list[int]:
+    """A token that straddles the seam is trained."""
     own = tokenizer.encode(prompt, special)
-    shared = next((i for i, (ours, theirs) in enumerate(zip(own, ids, strict=False)) if ours != theirs), len(own))
-    return [IGNORED] * len(ids[:shared]) + ids[shared:]
+    masked = len(own)
+    if ids[:masked] != own:
+        masked -= len(tokenizer.encode(prompt, False))
+        masked += sum(end <= len(prompt) for _, end in tokenizer.ranges(prompt + answer))
+    return [IGNORED] * len(ids[:masked]) + ids[masked:]
 
 
 def labels_by_markers(
