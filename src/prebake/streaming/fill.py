@@ -33,6 +33,7 @@ class Filler:
         self._walks: dict[tuple[Stream, int], Walk] = {}
         self._ledgers: dict[Stream, CachedLedger] = {}
         self._growth: dict[int, float] = {}  # by source, the most bytes of shard seen for a byte of input
+        self._measured: set[int] = set()  # sources whose growth comes from large steps: small ones vary widely
         self._told: set[str] = set()
 
     def expected_size(self, stream: Stream, strand: int, number: int) -> int:
@@ -81,12 +82,10 @@ class Filler:
             self._report(f"the shard for {step.describe()}")
             units = result if isinstance(result := future.result(), list) else [result]
             done.append((step.place, step.work.source, units))
-            for unit in units:
-                if space:
+            if space:
+                for unit in units:
                     space.keep(unit.shard.path, unit.shard.size)
-                if unit.size > 64 * 1024 or step.work.source not in self._growth:  # a tiny shard is mostly header
-                    growth = min(unit.shard.size / max(unit.size, 1), 4.0)
-                    self._growth[step.work.source] = max(growth, self._growth.get(step.work.source, 0))
+            self._note_growth(step.work.source, units, stream.unit_size)
 
         for step in walk.steps(stream.pool_size(name.strand, name.number)):
             while running and (running[0][1].done() or len(running) >= self._scheduler.capacity):
@@ -104,7 +103,9 @@ class Filler:
             ):
                 finish_oldest()
             if space and not running and not space.make_room(expected(step), from_readers=True):
-                raise space.too_small(expected(step), self._full_size(stream))
+                least = int(expected(step) / _MARGIN)  # the margin is worth evicting for, but not stopping
+                if not space.make_room(least, from_readers=True):
+                    raise space.too_small(least, self._full_size(stream))
             running.append((step, self._start(step, running)))
         while running:
             finish_oldest()
@@ -112,6 +113,15 @@ class Filler:
         for _, source, units in sorted(done, key=lambda item: item[0]):
             built[source] += units
         return built
+
+    def _note_growth(self, source: int, units: list[Built], unit_size: int) -> None:
+        if size := sum(unit.size for unit in units):
+            growth = min(sum(unit.shard.size for unit in units) / size, 4.0)
+            if source not in self._measured:
+                self._growth[source] = growth
+            if size >= unit_size // 4:
+                self._growth[source] = max(growth, self._growth[source])
+                self._measured.add(source)
 
     def _start(self, step: Step, running: deque[tuple[Step, Future[Any]]]) -> Future[Any]:
         try:
