@@ -231,13 +231,16 @@ def test_workers_without_this_prebake_are_named(cluster, tmp_path, theirs, messa
 
 @pytest.mark.slow
 def test_without_an_address_a_local_cluster_keeps_to_itself(cluster, job):
-    driver = job.start({**cluster.environment, "RAY_ADDRESS": ""}, "--workers", "1")
+    """A single part starts two clusters in one process, and the second needs the token of the first."""
+    own = {"RAY_ADDRESS": "", "RAY_AUTH_MODE": "token"}
+    driver = job.start({**cluster.environment, **own}, "--workers", "1", "--part", "0/1")
     job.finish(driver)
     (load,) = job.loads()
     assert load["ip"] == "127.0.0.1"
     assert load["environ"]["HOME"] != cluster.environment["HOME"]
     assert set(load["home"]) >= {"ray_bootstrap_config.yaml", "ray"}
     assert not Path(load["environ"]["HOME"]).exists()
+    assert Path(cluster.environment["HOME"], ".ray/auth_token").stat().st_mode & 0o077 == 0
 
 
 def test_a_local_cluster_gets_quiet_settings_and_the_program_gets_its_own_back(tmp_path):
@@ -251,7 +254,7 @@ def test_a_local_cluster_gets_quiet_settings_and_the_program_gets_its_own_back(t
     environment = {**os.environ, "HOME": str(tmp_path), "RAY_ADDRESS": "", "RAY_USAGE_STATS_ENABLED": "1"}
     variables, home = json.loads(subprocess.check_output([sys.executable, "-c", code], env=environment))
     assert variables["RAY_USAGE_STATS_ENABLED"] == variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
-    assert sorted(home) == [".aws", "ray_bootstrap_config.yaml"]
+    assert sorted(home) == [".aws", ".ray", "ray_bootstrap_config.yaml"]
     assert os.listdir(tmp_path) == [".aws"]
 
 

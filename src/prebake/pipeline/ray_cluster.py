@@ -1,13 +1,16 @@
 """Reach a Ray cluster: the one that the program has joined, the one that RAY_ADDRESS names, or a new local one."""
 
+import atexit
 import logging
 import os
+import shutil
 import signal
 import socket
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -58,6 +61,22 @@ def _knock(address: str) -> None:
         raise PrebakeError(f"No Ray cluster answers at {files.redact(address)}: {cause}.\n{_WAY_OUT}") from None
 
 
+def _copy_token(home: Path, other: Path) -> None:
+    token, copy = home / ".ray/auth_token", other / ".ray/auth_token"
+    with suppress(OSError):
+        if token.exists() and not copy.exists():
+            copy.parent.mkdir(0o700, exist_ok=True)
+            shutil.copy(token, copy)
+
+
+@cache
+def _cluster_home() -> tempfile.TemporaryDirectory[str]:
+    """Kept until the process ends, because it holds Ray's token where the user's home cannot."""
+    folder = tempfile.TemporaryDirectory(prefix="prebake-ray-")
+    atexit.register(folder.cleanup)
+    return folder
+
+
 @contextmanager
 def _kept_to_this_machine() -> Iterator[None]:
     """A cluster that is started meanwhile uses loopback, reports no usage and asks no cloud's metadata address.
@@ -65,9 +84,15 @@ def _kept_to_this_machine() -> Iterator[None]:
     Only a ray_bootstrap_config.yaml in the home folder stops the last. So the cluster gets a home of its own with that
     file, and with links to all that the user's home holds: workers need its credentials and packages.
     """
-    with tempfile.TemporaryDirectory(prefix="prebake-ray-") as home, ExitStack() as stack:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+    home = _cluster_home().name
+    with ExitStack() as stack:
+        if not (config := Path(home, "ray_bootstrap_config.yaml")).exists():
+            config.write_text("{}\n")
+        Path(home, ".ray").mkdir(0o700, exist_ok=True)  # Ray refuses a link here
         with suppress(OSError, RuntimeError):  # no home
+            # Ray remembers the token that it makes, and the program's own later clusters look for it in the real home.
+            _copy_token(Path.home(), Path(home))
+            stack.callback(_copy_token, Path(home), Path.home())
             for entry in Path.home().iterdir():
                 with suppress(FileExistsError):
                     Path(home, entry.name).symlink_to(entry)
