@@ -2,9 +2,8 @@
 
 import json
 import random
-import shutil
 
-from measure import PEERS, PREBAKE, SMOL, measure, options, row, table
+from measure import PEERS, PREBAKE, SMOL, driver_share, measure, options, row, table
 
 CHATS = 50_000
 # The peers can mask only by generation tags. prebake gets SmolLM2's own template, which has none.
@@ -41,7 +40,7 @@ def main():
     for peer in ("apply_chat_template", "trl"):
         seconds = measure([*PEERS, peer, chats, SMOL, out], out).seconds
         row(peer, f"{seconds:.1f}", f"{CHATS / seconds:,.0f}", f"{seconds / ours:.1f}×")
-    shutil.rmtree(out)
+    print("\nThe work of the driver, which is serial:", driver_share(chats, SMOL, out))
 
 
 if __name__ == "__main__":

@@ -5,55 +5,68 @@ import time
 from itertools import islice
 
 import datasets
-import numpy as np
 import pyarrow as pa
 import torch
 from measure import GPT2, options, repeated, row, table
+from torch.utils.data import DataLoader
 
 import prebake
 
 SEQ_LEN, BATCH_SIZE = 2048, 8
 
 
-def speed(make_batches, limit):
-    """Millions of token places a second, the wait for the first batch included: the median of five runs."""
-    runs = []
-    for _ in range(5):
-        start = time.perf_counter()
-        tokens = sum(batch["input_ids"].numel() for batch in islice(make_batches(), limit))
-        runs.append(tokens / (time.perf_counter() - start) / 1e6)
-    return statistics.median(runs)
+def speed(batches, limit):
+    """Millions of token places a second, the wait for the first batch included."""
+    start = time.perf_counter()
+    tokens = sum(batch["input_ids"].numel() for batch in islice(batches, limit))
+    return tokens / (time.perf_counter() - start) / 1e6
 
 
 def arrow_rows(data, path):
-    """The same tokens, memory-mapped, in the columns and types that run_clm.py leaves."""
+    """The same tokens, labels and positions, memory-mapped, in the types that `datasets.map` would store."""
     if not path.exists():
         rows = data.rows(packing="concat", shuffle=False)
-        types = {"input_ids": pa.int32(), "attention_mask": pa.int8(), "labels": pa.int64()}
+        types = {"input_ids": pa.int32(), "labels": pa.int64(), "position_ids": pa.int64()}
         schema = pa.schema({name: pa.list_(kind) for name, kind in types.items()})
         with pa.ipc.new_stream(str(path.with_suffix(".new")), schema) as writer:
             for start in range(0, len(rows), 1000):
-                ids = [r["input_ids"] for r in rows[start : start + 1000] if len(r["input_ids"]) == SEQ_LEN]
-                writer.write_table(pa.table([ids, [np.ones(SEQ_LEN, np.int8)] * len(ids), ids], schema=schema))
+                full = [r for r in rows[start : start + 1000] if len(r["input_ids"]) == SEQ_LEN]
+                writer.write_table(pa.table([[r[name] for r in full] for name in types], schema=schema))
         path.with_suffix(".new").replace(path)
     return datasets.Dataset.from_file(str(path)).with_format("torch")
-
-
-def peer_speed(rows, limit):
-    return speed(lambda: torch.utils.data.DataLoader(rows, BATCH_SIZE, shuffle=True), limit)
 
 
 def compare(work, times, limit):
     corpus = work / "corpus.jsonl" if times == 1 else repeated(work, times)
     data = prebake.prepare(corpus, work / f"loader-x{times}", tokenizer=GPT2, seq_len=SEQ_LEN)
     theirs = arrow_rows(data, work / f"loader-x{times}.arrow")
-    peer, ids_alone = peer_speed(theirs, limit), peer_speed(theirs.select_columns("input_ids"), limit)
-    row(f"{times}x", "`datasets`, as `run_clm.py` leaves it", "", f"{peer:.1f}", "1.0")
-    row(f"{times}x", "`datasets`, ids alone", "", f"{ids_alone:.1f}", f"{ids_alone / peer:.1f}")
+    loaders = {  # each with its share of padding, which does not count as tokens
+        "`datasets`": (DataLoader(theirs, BATCH_SIZE, shuffle=True), 0),
+        "`datasets`, ids alone": (DataLoader(theirs.select_columns("input_ids"), BATCH_SIZE, shuffle=True), 0),
+    }
     for packing in ("concat", "best_fit"):
         rows, padding = data.rows(packing=packing, num_rows=limit * BATCH_SIZE), data.info(packing=packing)["padding"]
-        ours = speed(lambda rows=rows: prebake.torch.Loader(rows, BATCH_SIZE), limit) * (1 - padding)
-        row(f"{times}x", f"prebake, `{packing}`", f"{padding:.2%}", f"{ours:.1f}", f"{ours / peer:.1f}")
+        loaders[f"prebake, `{packing}`"] = Afresh(rows, threaded=False), padding
+        loaders[f"prebake, `{packing}`, through its thread"] = Afresh(rows, threaded=True), padding
+    # They take turns, so that a slow spell of the machine falls on all alike.
+    rounds = [[speed(loader, limit) * (1 - padding) for loader, padding in loaders.values()] for _ in range(9)]
+    for (name, (_, padding)), speeds in zip(loaders.items(), zip(*rounds, strict=True), strict=True):
+        ratio = statistics.median(ours / peer for ours, (peer, *_) in zip(speeds, rounds, strict=True))
+        row(f"{times}×", name, f"{padding:.2%}" if padding else "", f"{statistics.median(speeds):.0f}", f"{ratio:.1f}")
+
+
+class Afresh:
+    """A loop that does nothing never makes the Loader start its prefetch thread, as a training step would."""
+
+    def __init__(self, rows, threaded):
+        self.rows, self.threaded = rows, threaded
+
+    def __iter__(self):
+        batches = iter(prebake.torch.Loader(self.rows, BATCH_SIZE))
+        if self.threaded:
+            next(batches)
+            time.sleep(0.002)
+        return batches
 
 
 def main():

@@ -67,6 +67,22 @@ def _run(command):
     return seconds, peak, output
 
 
+_CPU_TIMES = """
+import os, sys, prebake.pipeline.prepare, prebake.loading.dataset
+before = os.times()
+prebake.prepare(sys.argv[1], sys.argv[3], tokenizer=sys.argv[2])
+driver, driver_system, workers, workers_system, _ = (now - then for now, then in zip(os.times(), before))
+print(driver + driver_system, workers + workers_system)
+"""
+
+
+def driver_share(path, tokenizer, out):
+    """The CPU time of the one process that all workers depend on, imports aside, as a share of all."""
+    driver, workers = map(float, measure([sys.executable, "-c", _CPU_TIMES, path, tokenizer, out], out).output.split())
+    shutil.rmtree(out)
+    return f"{driver / (driver + workers):.1%} ({driver:.2f} s of CPU beside the workers' {workers:.1f} s)"
+
+
 def table(*titles):
     print(f"\n| {' | '.join(titles)} |\n|{'---|' * len(titles)}", flush=True)
 

@@ -3,9 +3,10 @@
 import gzip
 import json
 import shutil
+import statistics
 
 import pyarrow as pa
-from measure import GPT2, PEERS, PREBAKE, SMOL, measure, options, repeated, row, table
+from measure import GPT2, PEERS, PREBAKE, SMOL, driver_share, measure, options, repeated, row, table
 
 
 def main():
@@ -15,7 +16,10 @@ def main():
     arguments = parser.parse_args()
     work = arguments.work.resolve()
     corpus, out = work / "corpus.jsonl", work / "scratch"
-    for suffix, compress in ((".gz", lambda data: gzip.compress(data, 6)), (".zst", lambda data: pa.compress(data, "zstd", asbytes=True))):
+    for suffix, compress in (
+        (".gz", lambda data: gzip.compress(data, 6)),
+        (".zst", lambda data: pa.compress(data, "zstd", asbytes=True)),
+    ):
         if not (path := work / f"corpus.jsonl{suffix}").exists():
             path.write_bytes(compress(corpus.read_bytes()))
 
@@ -40,11 +44,18 @@ def main():
     for name, result in first.items():
         row(name, f"{result.seconds:.2f}", f"{result.memory:.0f}", f"{result.disk:.0f}")
 
-    ours = measure(prepare(corpus, GPT2), out, runs=5)
-    bare = sorted(float(measure([*PEERS, "bare_engine", corpus, GPT2, out]).output) for _ in range(5))[2]
+    rounds = []  # they take turns, so that a slow spell of the machine falls on all alike
+    for _ in range(7):
+        smol = measure(prepare(corpus, SMOL), out)
+        ours = measure(prepare(corpus, GPT2), out)
+        bare = float(measure([*PEERS, "bare_engine", corpus, GPT2, out]).output)
+        rounds.append((ours.seconds / bare, smol.seconds / ours.seconds))
+    to_bare, to_gpt2 = map(statistics.median, zip(*rounds, strict=True))
     info = measure([*PREBAKE, "info", out, "--json"], runs=5)
     table("GPT-2, JSONL", "")
-    row("The bare engine", f"{bare:.2f} s; prebake takes {ours.seconds / bare:.2f} times as long")
+    row("Time, beside the bare engine's", f"{to_bare:.2f}×")
+    row("SmolLM2's time, beside GPT-2's", f"{to_gpt2:.2f}×")
+    row("The work of the driver, which is serial", driver_share(repeated(work, 10), GPT2, work / "scratch-2"))
     row("Disk", f"{ours.disk * 1e6 / json.loads(info.output)['tokens']:.2f} bytes a token")
     row("An unchanged rerun", f"{measure(prepare(corpus, GPT2), runs=5).seconds:.2f} s")
     row("`prebake info`", f"{info.seconds:.2f} s")

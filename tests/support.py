@@ -75,6 +75,12 @@ def wait_until(condition, seconds=60):
     return result
 
 
+def kill_marked(mark):
+    for process in processes_marked(mark):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 def processes_marked(mark):
     """The live processes that inherited PREBAKE_TEST_MARK=mark, whoever their parent is by now."""
     found = []

@@ -11,7 +11,7 @@ import pytest
 import prebake
 from prebake.pipeline import once
 from tests.services.seaweed import free_ports
-from tests.support import GPT2, gpt2_ids, processes_marked, sentences, wait_until, write_jsonl
+from tests.support import GPT2, gpt2_ids, kill_marked, processes_marked, sentences, wait_until, write_jsonl
 
 TEXTS = sentences(1500)
 
@@ -94,8 +94,7 @@ def job(tmp_path):
     try:
         wait_until(lambda: not processes_marked(tmp_path), 10)
     finally:
-        for process in processes_marked(tmp_path):
-            process.kill()
+        kill_marked(tmp_path)
 
 
 def tokens():

@@ -17,7 +17,7 @@ import prebake
 from prebake import files
 from prebake.pipeline.output import remove_temporary_files
 from prebake.streaming import link
-from tests.support import GPT2, gpt2_ids, processes_marked, sentences, wait_until, write_jsonl
+from tests.support import GPT2, gpt2_ids, kill_marked, processes_marked, sentences, wait_until, write_jsonl
 
 SMALL = {"tokenizer": GPT2, "unit_size": "50kB", "seq_len": 256, "shuffle_window": "200kB"}
 
@@ -36,8 +36,7 @@ def builders(tmp_path, monkeypatch):
         return found
 
     yield running
-    for process in processes_marked(tmp_path):
-        process.kill()
+    kill_marked(tmp_path)
 
 
 def disk_use(folder):
@@ -182,7 +181,9 @@ def test_a_killed_builder_is_reported_and_replaced(tmp_path, builders, caplog):
 
 
 def test_a_builder_that_keeps_dying_is_an_error(tmp_path, builders):
-    rows = with_transform(tmp_path, "if 'Log 0.150:' in record['text']: os.kill(os.getppid(), 9)", sentences(200))
+    rows = with_transform(
+        tmp_path, "if 'Log 0.150:' in record['text']: os.kill(os.getppid(), 9); time.sleep(99)", sentences(200)
+    )
     with pytest.raises(prebake.PrebakeError, match=r"died twice while building pool 0 .*d\.jsonl"):
         rows[0]
 

@@ -25,7 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="*", metavar="INPUT", help="a dataset, or whatever prepare takes")
     parser.add_argument("-n", type=positive, default=3, metavar="N", help="documents in all, shared among sources (3)")
     parser.add_argument("--source", metavar="NAME", help="only this source")
-    parser.add_argument("--held-out", action="store_true", help="documents of the validation split")
+    parser.add_argument(
+        "--held-out",
+        dest="shown",
+        action="store_const",
+        const="validation",
+        default="train",
+        help="of the validation split",
+    )
     parser.add_argument("--json", action="store_true", help="print a JSON list with the whole text, ids and masks")
     add_recipe_flags(parser)
 
@@ -80,10 +87,11 @@ def _from_dataset(arguments: argparse.Namespace) -> tuple[bytes, Shown] | None:
     if os.path.isfile(arguments.inputs[0]):
         return None
     data = api.open(arguments.inputs[0])
-    split = "validation" if arguments.held_out else "train"
     tokenizer = files.read(data._folder.join(data._manifest.tokenizer.folder, "tokenizer.json"))
     return tokenizer, {
-        source.name: ((document.input_ids, document.loss_mask) for document in data.documents(source.name, split))
+        source.name: (
+            (document.input_ids, document.loss_mask) for document in data.documents(source.name, arguments.shown)
+        )
         for source in data._manifest.sources
     }
 
@@ -93,7 +101,7 @@ def _from_recipe(arguments: argparse.Namespace) -> tuple[bytes, Shown]:
     from prebake.pipeline.preview import preview
 
     recipe = api.load_recipe(arguments.inputs, given_settings(arguments))
-    return preview(recipe, "validation" if arguments.held_out else "train")
+    return preview(recipe, arguments.shown)
 
 
 def _formatted(title: str, pieces: list[tuple[str, bool]]) -> str:

@@ -15,6 +15,7 @@ from prebake.errors import MissingFile
 from prebake.loading.layout import Layout
 from prebake.order.arrays import Ints, offsets_of
 from prebake.store.shard import token_dtype
+from prebake.store.tensors import TensorFile
 
 if TYPE_CHECKING:
     from prebake.loading.rows import RowOrder
@@ -83,39 +84,51 @@ class ReadPlan:
         first, self._seq_lengths = _joined(offsets, same_row & same_layout & order.settings.attend_across)
         self._first_sequence: list[int] = np.searchsorted(row[first], every_row).tolist()
 
-        self._unlabelled = list(zip(offsets[:-1].tolist(), (offsets[:-1] + unlabelled).tolist(), strict=True))
-        self._first_segment: list[int] = np.searchsorted(row, every_row).tolist()
+        # Most segments lack only their first label, and those are set at once. Padding and overlaps are stretches.
+        self._starts, long = offsets[:-1][unlabelled > 0], np.flatnonzero(unlabelled > 1)
+        self._first_start: list[int] = np.searchsorted(row[unlabelled > 0], every_row).tolist()
+        self._stretches = list(zip(offsets[long].tolist(), (offsets[long] + unlabelled[long]).tolist(), strict=True))
+        self._first_stretch: list[int] = np.searchsorted(row[long], every_row).tolist()
+        self._opened: dict[tuple[int, int], tuple[TensorFile, int, bool]] = {}
         if order.folder.remote:
             self._prefetch()
 
     def read(self, first_row: int, stop_row: int) -> Tokens:
         parts: list[bytes] = []  # joined and widened at once, which is much quicker than an array for each
         masks: list[tuple[int, int, int, NDArray[np.uint8]]] = []
-        done = 0
+        done, width, opened = 0, len(self._pad), self._opened
         for layout, shard, start, stop in self._runs[self._first_run[first_row] : self._first_run[stop_row]]:
             if layout == _PADDING:
                 parts.append(self._pad * (stop - start))
             else:
-                file = self._layouts[layout].folder.open(self._layouts[layout].shards[shard])
-                _, _, offset, width = file.tensors["tokens"]
-                if width != len(self._pad):
-                    raise file.damaged("its tokens do not have the width that the vocabulary calls for")
+                file, offset, masked = opened.get((layout, shard)) or self._open(layout, shard)
                 parts.append(file.read_bytes(offset + start * width, (stop - start) * width))
-                if "loss_mask" in file.tensors:
+                if masked:
                     masks.append((done, start % 8, stop - start, file.read("loss_mask", start // 8, (stop + 7) // 8)))
             done += stop - start
         input_ids = np.frombuffer(b"".join(parts), self._dtype).astype(np.int64)
 
         labels = input_ids.copy()
         base = self._row_offsets[first_row]
-        for start, stop in self._unlabelled[self._first_segment[first_row] : self._first_segment[stop_row]]:
+        labels[self._starts[self._first_start[first_row] : self._first_start[stop_row]] - base] = IGNORE
+        for start, stop in self._stretches[self._first_stretch[first_row] : self._first_stretch[stop_row]]:
             labels[start - base : stop - base] = IGNORE
         if masks:
             _apply_masks(labels, masks)
 
         seq_lengths = self._seq_lengths[self._first_sequence[first_row] : self._first_sequence[stop_row]].copy()
         counting = _counting(self._seq_len)
-        return Tokens(input_ids, labels, np.concatenate([counting[:n] for n in seq_lengths.tolist()]), seq_lengths)
+        positions = bytearray().join([counting[:length] for length in seq_lengths.tolist()])
+        return Tokens(input_ids, labels, np.frombuffer(positions, np.int64), seq_lengths)
+
+    def _open(self, layout: int, shard: int) -> tuple[TensorFile, int, bool]:
+        """The file, the offset of its tokens, and whether it has a loss mask."""
+        file = self._layouts[layout].folder.open(self._layouts[layout].shards[shard])
+        tokens = file.tensors["tokens"]
+        if tokens.stride != len(self._pad):
+            raise file.damaged("its tokens do not have the width that the vocabulary calls for")
+        opened = self._opened[layout, shard] = file, tokens.offset, "loss_mask" in file.tensors
+        return opened
 
     def _prefetch(self) -> None:
         for number, layout in enumerate(self._layouts):
@@ -167,5 +180,5 @@ def _apply_masks(labels: Ints, masks: list[tuple[int, int, int, NDArray[np.uint8
 
 
 @functools.lru_cache(maxsize=4)
-def _counting(length: int) -> Ints:
-    return np.arange(length, dtype=np.int64)
+def _counting(length: int) -> memoryview:
+    return np.arange(length, dtype=np.int64).data

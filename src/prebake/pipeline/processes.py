@@ -23,6 +23,11 @@ ONE_THREAD = {
     "OPENBLAS_NUM_THREADS": "1",
     "ARROW_IO_THREADS": "1",
 }
+# A worker allocates the same large buffers for every unit. Kept and on huge pages, they cost far fewer page faults.
+_KEEP_MEMORY = ":".join(
+    f"glibc.malloc.{setting}"
+    for setting in (f"trim_threshold={2**27}", f"mmap_threshold={2**25}", f"top_pad={2**23}", "hugetlb=1")
+)
 
 
 def start_module(module: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
@@ -30,7 +35,8 @@ def start_module(module: str, *arguments: str, **options: Any) -> subprocess.Pop
 
     A fork would inherit locks and clients, and `multiprocessing` would run the user's script again.
     """
-    environment = {**os.environ, **ONE_THREAD, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment = {"GLIBC_TUNABLES": _KEEP_MEMORY, **os.environ, **ONE_THREAD, "PYTHONPATH": path}
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
         env=environment,

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from itertools import chain, islice, repeat
@@ -9,9 +10,21 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_WORTH_A_THREAD = 0.001  # seconds
+
 
 def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
     """The same items, up to about `depth` of them made early. An error arrives after the items before it."""
+    # A thread can only use the time that the consumer spends elsewhere, so it starts once there is some.
+    for item in items:
+        handed = time.perf_counter()
+        yield item
+        if time.perf_counter() - handed > _WORTH_A_THREAD:
+            yield from _from_thread(items, depth)
+            return
+
+
+def _from_thread(items: Iterator[T], depth: int) -> Generator[T, None, None]:
     # Waking a thread can cost as much as making an item, so items cross in two groups that take turns.
     size = max(1, depth // 2)
     ready: queue.SimpleQueue[tuple[list[T], BaseException | None]] = queue.SimpleQueue()

@@ -1,0 +1,112 @@
+"""What has been released cannot be taken back: these lists may only grow."""
+
+import importlib
+import inspect
+import operator
+import re
+
+import pytest
+
+import prebake
+from prebake.cli import COMMANDS, command_parser
+from prebake.recipe.load import TOP_KEYS
+from prebake.recipe.schema import Source
+from tests.support import ROOT
+
+NAMES = {
+    "prebake": [
+        "DataError",
+        "Dataset",
+        "Document",
+        "PrebakeError",
+        "Rows",
+        "StorageError",
+        "UsageError",
+        "open",
+        "prepare",
+        "stream",
+    ],
+    "prebake.torch": ["Batch", "Collator", "Loader", "Meter"],
+    "prebake.hf": ["trainer_kwargs"],
+    "prebake.torchtune": ["dataset"],
+}
+SIGNATURES = {
+    "prepare": "(recipe, out, *, workers=None, executor='local', **settings)",
+    "open": "(path, *, cache=None, cache_limit=None)",
+    "stream": "(recipe, cache, *, split='train', cache_limit=None, workers=None, **settings)",
+    "Dataset.rows": "(split='train', source=None, weights=None, **row_settings)",
+    "Dataset.documents": "(source=None, split='train')",
+    "Dataset.info": "(global_batch_size=None, *, weights=None, **row_settings)",
+    "Rows.info": "(global_batch_size=None)",
+    "torch.Loader": (
+        "(rows, global_batch_size, micro_batch_size=None, rank=None, world_size=None, *, drop_last=None, "
+        "flatten=False, prefetch=8, pin_memory=True)"
+    ),
+    "torch.Loader.state_dict": "()",
+    "torch.Loader.load_state_dict": "(state)",
+    "torch.Collator": "(rows, *, flatten=False)",
+    "torch.Batch.to": "(device, non_blocking=None)",
+    "torch.Meter": "(batches)",
+    "torch.Meter.read": "()",
+    "hf.trainer_kwargs": "(data, args, *, validation=None)",
+    "torchtune.dataset": (
+        "(tokenizer, *, path=None, packed=False, split='train', cache=None, cache_limit=None, "
+        "train_on_input=False, **settings)"
+    ),
+}
+FLAGS = {
+    "prepare": (
+        "-o --output --workers --executor --part --json --max-seq-length --max_seq_length "
+        "--dataset-text-field --dataset_text_field --response-template --response_template "
+        "--instruction-template --instruction_template --add-special-tokens --add_special_tokens"
+    ),
+    "info": "--global-batch-size --json",
+    "show": (
+        "-n --source --held-out --json --max-seq-length --max_seq_length --dataset-text-field "
+        "--dataset_text_field --response-template --response_template --instruction-template "
+        "--instruction_template --add-special-tokens --add_special_tokens"
+    ),
+    "report": "-o --output --global-batch-size",
+    "verify": "--retokenize --workers",
+    "export": "--to -o --output --split --source --rows --drop-masks",
+    "clean": "",
+    "kubeflow": (
+        "-o --output --name --job --namespace --secret --service-account --dataset-uri --model-uri --tokens "
+        "--claim --storage --storage-class --image --parts --cpus --memory --trainer-image --script "
+        "--torchtune --args --nodes --gpus --max-seq-length --max_seq_length --dataset-text-field "
+        "--dataset_text_field --response-template --response_template --instruction-template "
+        "--instruction_template --add-special-tokens --add_special_tokens"
+    ),
+}
+KEYS = (
+    "attend_across chat_template completion config dataset delimiter document_per encoding end_token "
+    "engine epoch_end epochs format input_ids instruction_marker kind labels limit max_record_size "
+    "messages mix_by name num_rows on_error overlong packing paths prompt response_marker revision seed "
+    "seq_len shuffle shuffle_window special_tokens split stride template_args text tokenizer train "
+    "train_on transform transform_args truncate unit_size validation weight"
+)
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_the_public_names_are_pinned_and_in_the_manual(module):
+    assert sorted(importlib.import_module(module).__all__) == NAMES[module]
+    manual = (ROOT / "docs/api.md").read_text()
+    assert [name for name in NAMES[module] if not re.search(rf"`({module}\.)?{name}[`(]", manual)] == []
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_arguments_are_pinned(name):
+    given = inspect.signature(operator.attrgetter(name)(prebake)).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in given if parameter.name != "self"]
+    assert str(inspect.Signature(bare)) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_flags_are_pinned(command):
+    recipe_flags = {"help", *(f"setting.{key}" for key in TOP_KEYS)}
+    actions = [action for action in command_parser(command)._actions if action.dest not in recipe_flags]
+    assert [flag for action in actions for flag in action.option_strings] == FLAGS[command].split()
+
+
+def test_the_recipe_keys_are_pinned():
+    assert sorted({*TOP_KEYS, *Source.__struct_fields__}) == KEYS.split()
