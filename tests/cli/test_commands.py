@@ -61,6 +61,13 @@ def test_results_go_to_stdout_and_progress_to_stderr(tmp_path, command):
     assert "\x1b" not in progress + result
 
 
+def test_a_spelled_special_token_is_warned_of_beside_json_too(tmp_path, command):
+    path = write_jsonl(tmp_path / "d.jsonl", ["one <|endoftext|> two"])
+    _, result, said = command("prepare", path, "--tokenizer", GPT2, "-o", tmp_path / "out", "--json")
+    assert json.loads(result)["sources"]["data"]["notes"] == {"spells a special token": 1}
+    assert "--special-tokens text" in said
+
+
 def test_a_terminal_gets_a_bar_with_rate_and_time_left(tmp_path):
     ours, theirs = pty.openpty()
     path = write_jsonl(tmp_path / "d.jsonl", TEXTS)

@@ -46,6 +46,6 @@ def test_a_template_whose_end_of_turn_is_no_token_is_counted():
     ]
 
 
-def test_the_summary_says_how_to_keep_a_spelled_token_as_text(tmp_path, capsys):
+def test_a_warning_says_how_to_keep_a_spelled_token_as_text(tmp_path, caplog):
     prebake.prepare(write_jsonl(tmp_path / "a.jsonl", ["a <|endoftext|> b"]), tmp_path / "out", tokenizer=GPT2)
-    assert "--special-tokens text" in capsys.readouterr().err
+    assert "--special-tokens text" in caplog.text

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 
 import pytest
@@ -41,6 +42,14 @@ def test_parts_that_end_at_once_leave_a_dataset(tmp_path, job):
     arguments, _, expected = job
     parts = [subprocess.Popen([*PREBAKE, *arguments, "-o", tmp_path, "--part", f"{i}/3"]) for i in range(3)]
     assert [part.wait() for part in parts] == [0, 0, 0]
+    assert dataset_files(tmp_path) == expected
+
+
+def test_the_last_part_finishes_also_where_each_sees_other_stamps(tmp_path, job):
+    arguments, _, expected = job
+    for number in range(2):
+        os.utime(arguments[1], (number, number))
+        assert json.loads(run(*arguments, "-o", tmp_path, "--part", f"{number}/2").stdout)["finished"] == (number == 1)
     assert dataset_files(tmp_path) == expected
 
 

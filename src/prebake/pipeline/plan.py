@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from prebake import encoding, sources
 from prebake.errors import BadRecord, DataError
-from prebake.files import display
+from prebake.files import display, redact
 from prebake.pipeline.inputs import BUILD_VERSION, Inputs
 from prebake.pipeline.progress import say
 from prebake.pipeline.rejects import Rejected, explain, place_of
@@ -42,6 +43,12 @@ class Work(NamedTuple):
 class Plan:
     job: Job
     work: list[Work]  # in input order
+
+    @cached_property
+    def key(self) -> str:
+        """Stands for the tasks and their settings on any machine: it holds no stamp."""
+        pieces = (piece for work in self.work for piece in work.task.pieces)
+        return key_of(self.job.keys, [(redact(piece.file.url), piece.start, piece.stop) for piece in pieces])
 
 
 def make_plan(inputs: Inputs) -> Plan:

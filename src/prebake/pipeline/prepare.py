@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from prebake import files
+from prebake.encoding.doubts import ADVICE
 from prebake.pipeline import output as out
 from prebake.pipeline.build import RECEIPTS, Builder, Built
 from prebake.pipeline.executor import check_executor, start_executor
@@ -15,10 +16,11 @@ from prebake.pipeline.inputs import Inputs, find_inputs
 from prebake.pipeline.once import Lease, LeaseLost, run_once
 from prebake.pipeline.parts import Part, share_of
 from prebake.pipeline.plan import Plan, Work, announce, make_plan
-from prebake.pipeline.progress import Progress
+from prebake.pipeline.progress import Progress, is_first_rank
 from prebake.pipeline.schedule import Scheduler
 from prebake.recipe.schema import Recipe
-from prebake.store.manifest import Manifest, mark_started, part_marker
+from prebake.store.manifest import Manifest
+from prebake.store.unfinished import forget_parts, mark_part_done, mark_started, missing_parts
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,12 @@ def prepare(
         announce(inputs, plan)
         return plan
 
-    return carry_out(Run(inputs, planned, output, executor, workers, part))
+    outcome = carry_out(Run(inputs, planned, output, executor, workers, part))
+    if outcome.manifest and is_first_rank():
+        for note, advice in ADVICE.items():
+            if any(note in source.notes for source in outcome.manifest.sources):
+                logging.getLogger("prebake").warning(advice)
+    return outcome
 
 
 def carry_out(run: "Run") -> Outcome:
@@ -74,20 +81,27 @@ class Run:
 
     def build(self, lease: Lease | None) -> Outcome:
         plan = self.planned()
-        mark_started(self.output, self.inputs.stamp, self.part.of if self.part else 1)
+        mark_started(self.output, plan.key, self.part.of if self.part else 1)
         if self.part and (outcome := self._build_part(plan, self.part)):
             return outcome
-        return self._build_all(plan, lease)
+        outcome = self._build_all(plan, lease)
+        forget_parts(self.output)
+        return outcome
 
     def _build_part(self, plan: Plan, part: Part) -> Outcome | None:
         """None if this part is the last, and so has the manifest to write."""
         builder = Builder(plan.job, self.output)
         with self._scheduler(builder) as scheduler:
             results = self._build_work(share_of(plan.work, part), scheduler)
-        files.write(part_marker(self.output, self.inputs.stamp, *part), [b"done\n"])
-        # Each part looks after writing its receipts, so of two that end at once at least one sees them all.
+        mark_part_done(self.output, plan.key, *part)
+        # Each part looks after it has written, so of two that end at once at least one sees that all is done.
+        # Receipts tell that across runs with other N, and the parts' marks where each machine sees other stamps.
         receipts = set(files.names(builder.folder.join(RECEIPTS)))
-        return None if receipts.issuperset(map(builder.receipt_name, plan.work)) else self._outcome(None, results)
+        if receipts.issuperset(map(builder.receipt_name, plan.work)) or not missing_parts(
+            self.output, plan.key, part.of
+        ):
+            return None
+        return self._outcome(None, results)
 
     def _build_all(self, plan: Plan, lease: Lease | None) -> Outcome:
         with self._scheduler(Builder(plan.job, self.output)) as scheduler:

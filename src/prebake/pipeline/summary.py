@@ -4,7 +4,6 @@ from collections import Counter
 from typing import Any
 
 from prebake import files
-from prebake.encoding.doubts import ADVICE
 from prebake.pipeline.documents import BAD_RECORD
 from prebake.pipeline.prepare import Outcome
 from prebake.recipe.values import by_reason
@@ -43,5 +42,4 @@ def summarize(outcome: Outcome, output: str) -> str:
         "engine": outcome.engine,
     }
     title = f"{files.display(output)} is {'up to date' if outcome.unchanged else 'ready'}"
-    warnings = [f"warning: {advice}" for note, advice in ADVICE.items() if note in notes]
-    return "\n".join([title, *(f"  {name:<11}{value}" for name, value in lines.items() if value), *warnings])
+    return "\n".join([title, *(f"  {name:<11}{value}" for name, value in lines.items() if value)])

@@ -8,11 +8,12 @@ import msgspec
 from prebake import files
 from prebake.errors import StorageError
 from prebake.recipe.schema import RowSettings
-from prebake.store.folder import MANIFEST, WORK
+from prebake.store.folder import MANIFEST
 from prebake.store.hashing import canonical, checksum_of
 from prebake.store.listing import LazyShards
 from prebake.store.shard import Shard
 from prebake.store.tensors import Stored
+from prebake.store.unfinished import why_missing
 
 FORMAT_VERSION = 1
 _LAZY_SIZE = 16 * 2**20  # about 100,000 shards, which as objects take three times their JSON
@@ -91,7 +92,7 @@ def read_manifest(root: str, *, lazy: bool = False) -> Manifest:
         for _ in range(2 if files.is_remote(url) else 0):  # it may have been damaged on the way
             data = data if _is_sealed(data) else files.read(url)
     except FileNotFoundError:
-        raise StorageError(_why_missing(root)) from None
+        raise StorageError(why_missing(root)) from None
     way_out = "Restore it from a copy, or run prebake prepare again, which reuses the shards."
     try:
         version = msgspec.json.decode(data, type=_Version).prebake_format
@@ -113,31 +114,3 @@ def read_manifest(root: str, *, lazy: bool = False) -> Manifest:
 
 class NewerFormat(StorageError):
     pass
-
-
-def part_marker(root: str, plan: str, index: int, count: int) -> str:
-    """The file that says that one part of a job array has done its share."""
-    return files.join(root, WORK, "parts", f"{plan}-{index}-of-{count}")
-
-
-def mark_started(root: str, plan: str, parts: int) -> None:
-    files.write(files.join(root, WORK, "started.json"), [canonical({"plan": plan, "parts": parts})])
-
-
-def _why_missing(root: str) -> str:
-    place = files.display(root)
-    try:
-        started = msgspec.json.decode(files.read(files.join(root, WORK, "started.json")))
-    except (FileNotFoundError, msgspec.DecodeError):
-        return f"{place} is not a prebake dataset: it has no {MANIFEST}.\nCheck the path, or run prebake prepare first."
-    if (count := started["parts"]) == 1:
-        return (
-            f"{place} is not finished.\nWait for its prebake prepare, or run that again: it goes on where it stopped."
-        )
-    missing = [str(i) for i in range(count) if not files.exists(part_marker(root, started["plan"], i, count))]
-    if not missing:
-        return f"{place} is not finished: all parts are built, but not the manifest.\nWait, or run any part again."
-    return (
-        f"{place} is not finished: {len(missing)} of {count} parts are missing ({', '.join(missing)}).\n"
-        f"Wait for them, or run prebake prepare again with --part {missing[0]}/{count}."
-    )

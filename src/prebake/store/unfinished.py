@@ -1,0 +1,51 @@
+"""The marks that a run leaves until it has written the manifest, so that a reader can be told what is missing."""
+
+import msgspec
+
+from prebake import files
+from prebake.store.folder import MANIFEST, WORK
+from prebake.store.hashing import canonical
+
+_STARTED = f"{WORK}/started.json"
+_PARTS = f"{WORK}/parts"
+
+
+def mark_started(root: str, plan: str, parts: int) -> None:
+    files.write(files.join(root, _STARTED), [canonical({"plan": plan, "parts": parts})])
+
+
+def mark_part_done(root: str, plan: str, number: int, count: int) -> None:
+    files.write(files.join(root, _PARTS, _part_name(plan, number, count)), [b"done\n"])
+
+
+def missing_parts(root: str, plan: str, count: int) -> list[int]:
+    done = set(files.names(files.join(root, _PARTS)))
+    return [number for number in range(count) if _part_name(plan, number, count) not in done]
+
+
+def forget_parts(root: str) -> None:
+    for name in files.names(files.join(root, _PARTS)):
+        if not name.endswith(files.TEMPORARY):
+            files.remove(files.join(root, _PARTS, name))
+
+
+def why_missing(root: str) -> str:
+    """The message for a folder without a manifest."""
+    place = files.display(root)
+    try:
+        started = msgspec.json.decode(files.read(files.join(root, _STARTED)))
+    except (FileNotFoundError, msgspec.DecodeError):
+        return f"{place} is not a prebake dataset: it has no {MANIFEST}.\nCheck the path, or run prebake prepare first."
+    if (count := started["parts"]) == 1:
+        return f"{place} is not finished.\nWait for its prebake prepare, or run that again to go on where it stopped."
+    missing = list(map(str, missing_parts(root, started["plan"], count)))
+    if not missing:
+        return f"{place} is not finished: all parts are built, but not the manifest.\nWait, or run any part again."
+    return (
+        f"{place} is not finished: {len(missing)} of {count} parts are missing ({', '.join(missing)}).\n"
+        f"Wait for them, or run prebake prepare again with --part {missing[0]}/{count}."
+    )
+
+
+def _part_name(plan: str, number: int, count: int) -> str:
+    return f"{plan}-{number}-of-{count}"
