@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import shutil
 import statistics
 import subprocess
@@ -39,6 +40,7 @@ def measure(command, out=None, runs=1):
     for _ in range(runs):
         if out:
             shutil.rmtree(out, ignore_errors=True)
+        os.sync()  # so that no run pays for what the one before it wrote
         seconds, memory, output = _run([str(word) for word in command])
         disk = sum(path.stat().st_size for path in out.rglob("*") if path.is_file()) if out else 0
         results.append(Measured(seconds, memory / 1e6, disk / 1e6, output))

@@ -31,9 +31,12 @@ def main():
     table("Input", "Tokenizer", "prebake", "`datasets`", "datatrove")
     first = {}
     for name, tokenizer in jobs:
-        results = {"prebake": measure(prepare(work / name, tokenizer), out, runs=5)}
+        # Ours runs before, between and after the peers, so that a slow spell of the machine falls on all alike.
+        own, others = [measure(prepare(work / name, tokenizer), out, runs=3)], {}
         for peer in () if arguments.quick and first else ("run_clm", "datatrove"):
-            results[peer] = measure([*PEERS, peer, work / name, tokenizer, out], out)
+            others[peer] = measure([*PEERS, peer, work / name, tokenizer, out], out)
+            own.append(measure(prepare(work / name, tokenizer), out, runs=3))
+        results = {"prebake": statistics.median_low(own), **others}
         ours, *peers = (result.seconds for result in results.values())
         cells = [f"{seconds:.0f} s ({seconds / ours:.0f}×)" for seconds in peers]
         row(name, tokenizer.rpartition("/")[2], f"{ours:.2f} s", *cells)

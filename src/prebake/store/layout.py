@@ -165,7 +165,7 @@ def _pack_block(
         "cut_tokens": lost[cut].sum(),
         "dropped_documents": dropped.sum(),
         "dropped_tokens": lost[dropped].sum(),
-        "split_documents": np.count_nonzero(kept) - len(np.unique(document[length == kept[document]])),
+        "split_documents": np.count_nonzero(kept) - np.count_nonzero(np.bincount(document[length == kept[document]])),
     }
     return np.stack(columns, axis=1), segments, {name: int(count) for name, count in counts.items()}
 
