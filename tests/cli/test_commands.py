@@ -86,7 +86,8 @@ def test_a_terminal_gets_a_bar_with_rate_and_time_left(tmp_path):
         (["prepare", "d.jsonl", "-o", "out"], "--tokenizer"),
         (["prepare", "-o", "out", "--tokenizer", GPT2], "needs paths"),
         (["prepare", "d.jsonl", "-o", "out", "--tokeniser", GPT2], 'Did you mean "--tokenizer"'),
-        (["prepare", "d.jsonl", "-o", "out", "--tokenizer", GPT2, "--seq-len", "long"], "seq_len"),
+        (["prepare", "d.jsonl", "-o", "out", "--tokenizer", GPT2, "--seq-len", "long"], "'long'. Give a whole number."),
+        (["prepare", "d.jsonl", "-o", "out", "--tokenizer", GPT2, "--seq-len", "0"], "a whole number, 2 or more."),
         (["prepare", "d.jsonl", "-o", "out", "--tokenizer", GPT2, "--workers", "0"], "above 0"),
         (["prepare", "d.jsonl", "-o", "out", "--tokenizer", GPT2, "--executor", "spark"], "local, ray"),
         (["prepare", "recipe.yaml", "-o", "out"], "no such recipe"),
@@ -98,6 +99,24 @@ def test_bad_usage_has_status_2_and_writes_nothing(tmp_path, monkeypatch, comman
     assert (status, result) == (2, "")
     assert message in said
     assert not os.listdir(tmp_path)
+
+
+def test_a_path_of_the_wrong_kind_is_explained(tmp_path, out, command):
+    (tmp_path / "link").symlink_to(tmp_path / "unmounted")
+    (tmp_path / "tabs.yaml").write_text("sources:\n\t- paths: [d.jsonl]\n")
+    for words, message in (
+        (["prepare", tmp_path / "d.jsonl", "--tokenizer", GPT2, "-o", tmp_path / "link" / "out"], "Cannot write"),
+        (["report", out, "-o", tmp_path / "link" / "pages" / "report.html"], "Cannot write"),
+        (["info", tmp_path / "d.jsonl"], "is a file, not a prebake dataset"),
+        (["prepare", tmp_path / "tabs.yaml", "-o", tmp_path / "new"], "Indent with spaces"),
+    ):
+        status, _, said = command(*words)
+        assert status and message in said
+
+
+def test_info_warns_of_rows_too_few_for_a_step(out, command):
+    assert "do not fill one step" in command("info", out, "--global-batch-size", 1000)[2]
+    assert "do not fill one step" not in command("info", out, "--global-batch-size", 1)[2]
 
 
 def test_info_reads_no_token(out, command):

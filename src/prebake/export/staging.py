@@ -47,7 +47,7 @@ def _refuse_filled(folder: str) -> None:
     if names := sorted(name for name in files.names(folder) if not name.endswith(files.TEMPORARY)):
         raise UsageError(
             f'{files.display(folder)} is not empty: it holds "{names[0]}".\n'
-            "An export replaces nothing. Remove the folder, or give -o a new or an empty one."
+            "An export replaces nothing. Give -o a new or an empty folder."
         )
 
 

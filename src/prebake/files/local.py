@@ -24,9 +24,9 @@ _WAYS_OUT = {
 def explained(action: str, path: str) -> Iterator[None]:
     try:
         yield
-    except FileNotFoundError:
-        raise
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and action != "write":
+            raise  # the caller knows what a missing file means
         way_out = _WAYS_OUT.get(error.errno or 0, "Check the path, its permissions and its disk.")
         raise StorageError(f"Cannot {action} {display(path)}: {error.strerror or error}.\n{way_out}") from error
 

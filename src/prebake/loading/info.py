@@ -75,19 +75,22 @@ def describe(order: "PreparedOrder", global_batch_size: int | None) -> dict[str,
         "row_trained_tokens": trained,
         "padding": 1 - sum(tokens) / (length * settings.seq_len) if length else 0.0,
     }
+    warnings = [
+        f'Source "{source.name}" {warning}'
+        for source in order.sources
+        for warning in _warnings(order, source.fine_tuning, sources[source.name])
+    ]
     if global_batch_size is not None:
         info |= describe_steps(info, global_batch_size, order.split)
+        if length and not info["steps"]:
+            warnings.append(f"The {length:,} rows do not fill one step. Lower the global batch size or seq_len.")
     return {
         **info,
         "tokenizer": order.tokenizer.name,
         "vocab_size": order.tokenizer.vocab_size,
         "settings": msgspec.structs.asdict(settings),
         "sources": sources,
-        "warnings": [
-            f'Source "{source.name}" {warning}'
-            for source in order.sources
-            for warning in _warnings(order, source.fine_tuning, sources[source.name])
-        ],
+        "warnings": warnings,
     }
 
 

@@ -106,9 +106,8 @@ def _read_yaml(path: str) -> dict[str, Any]:
         raise UsageError(f"{files.display(path)}: no such recipe file. Check the path.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         cause = str(error).replace('in "<byte string>", ', "")
-        raise UsageError(
-            f"{files.display(path)} is not valid YAML: {cause}\nPut quotes around a value that holds {{ or : or *."
-        ) from None
+        way_out = "Indent with spaces" if "'\\t'" in cause else "Put quotes around a value that holds { or : or *"
+        raise UsageError(f"{files.display(path)} is not valid YAML: {cause}\n{way_out}.") from None
     if not isinstance(written, dict):
         raise UsageError(f"{files.display(path)} is not a recipe: it needs the keys tokenizer and sources.")
     return written

@@ -12,6 +12,14 @@ from prebake.recipe.schema import RowSettings, Settings
 S = TypeVar("S", bound=Settings)
 
 SIZE_KEYS = ("shuffle_window", "max_record_size", "unit_size")
+_TYPES = {
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "str": "text, in quotes if it looks like something else",
+    "array": "a list",
+    "object": "keys with values",
+}
 
 
 def parse_size(size: int | float | str, name: str) -> int:
@@ -63,10 +71,19 @@ def convert(values: Mapping[str, Any], schema: type[S], place: str) -> S:
             raise UsageError(f"{place}: {cause}.") from None
         key = re.split(r"\W", path)[0]
         words = choices(next(field.type for field in msgspec.structs.fields(schema) if field.name == key))
-        way_out = suggestion(str(values[key]), words) if words else f"{cause.replace('`', '')}."
+        way_out = suggestion(str(values[key]), words) if words else _wanted(cause)
         if key in ("validation", "train"):
             way_out = "Give a share from 0 to 1, such as 0.05 for 5%."
         raise UsageError(f"{place}: {key} cannot be {values[key]!r}. {way_out}") from None
+
+
+def _wanted(cause: str) -> str:
+    """msgspec's "Expected `int | null`, got `str`" as advice."""
+    match = re.match(r"Expected `(\w+)[^`]*`(?: ([<>]=) ([\d.]+))?(?:, got|$)", cause)
+    if not match or match[1] not in _TYPES:
+        return f"{cause.replace('`', '')}."
+    bound = f", {match[3].removesuffix('.0')} or {'more' if match[2] == '>=' else 'less'}" if match[2] else ""
+    return f"Give {_TYPES[match[1]]}{bound}."
 
 
 def choices(annotation: Any) -> tuple[str, ...]:

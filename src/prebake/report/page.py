@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from prebake import __version__, files
-from prebake.errors import StorageError, UsageError, printable
+from prebake.errors import UsageError, printable
 from prebake.loading.dataset import Dataset
 from prebake.report.contents import gather
 from prebake.store.folder import LAYOUTS, MANIFEST, REJECTS, SHARDS, TOKENIZERS, WORK
@@ -21,10 +21,7 @@ def write_report(data: Dataset, output: str, global_batch_size: int | None, row_
     if cause := _objection(url, data._folder.url):
         raise UsageError(f"Cannot write to {files.display(url)}: {cause}.\nName another file, such as -o report.html.")
     contents = gather(data, global_batch_size, row_settings)
-    try:
-        files.write(url, [render(contents).encode()])
-    except FileNotFoundError:
-        raise StorageError(f"Cannot write {files.display(url)}: its folder cannot be made.\nCheck the path.") from None
+    files.write(url, [render(contents).encode()])
     count = len(contents["warnings"])
     return f"Wrote {files.display(url)}, with {count or 'no'} warning{'' if count == 1 else 's'}."
 

@@ -1,5 +1,6 @@
 """The manifest: the one file that makes a folder a dataset. It is written last."""
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -86,6 +87,10 @@ def _is_sealed(data: bytes) -> bool:
 
 def read_manifest(root: str, *, lazy: bool = False) -> Manifest:
     """With `lazy`, a large manifest decodes its shards only when they are used, and cannot be encoded again."""
+    if os.path.isfile(root):
+        raise StorageError(
+            f"{files.display(root)} is a file, not a prebake dataset.\nName the folder that prebake prepare wrote."
+        )
     url = files.join(root, MANIFEST)
     try:
         data = files.read(url)
