@@ -19,7 +19,7 @@ os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
 
 @pytest.fixture(autouse=True, scope="session")
 def ctrl_c_is_heard():
-    """A shell starts a background job with SIGINT ignored, and the processes that the tests start would inherit that."""
+    """A shell starts a background job with SIGINT ignored, which the processes that tests start would inherit."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

@@ -62,6 +62,11 @@ def test_a_mistake_names_the_file_and_the_way_out(tmp_path, text, message):
     assert message in str(raised.value)
 
 
+def test_records_in_place_of_paths_are_refused_with_a_way_out():
+    with pytest.raises(UsageError, match="Save records as JSONL"):
+        load_recipe([{"text": "a record"}], {"tokenizer": "t"})
+
+
 def test_sizes_are_read_as_people_write_them():
     assert [parse_size(size, "") for size in (7, "20GB", "1.5 MiB", "2k", 2e9)] == [
         7,

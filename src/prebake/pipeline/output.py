@@ -141,7 +141,8 @@ def _source_entry(number: int, units: list[Built], scheduler: Scheduler) -> Sour
         raise nothing_usable(source, skips)
     if source.validation and not any(shard.validation.documents for shard in shards):
         logging.getLogger("prebake").warning(
-            'Source "%s" is too small for validation: %s to hold out a document.', source.name, source.validation
+            f'Source "{source.name}" has too few documents for a validation share of {source.validation}: none is held '
+            "out. Raise the share, or divide the source into more documents."
         )
     layouts = {}
     for split in SPLITS:

@@ -27,7 +27,13 @@ def read_recipe(recipe: RecipeLike) -> tuple[dict[str, Any], str, str]:
     """The recipe as written, the folder where its relative paths start, and its name for messages."""
     if isinstance(recipe, Mapping):
         return dict(recipe), os.getcwd(), "recipe"
-    paths = [os.fspath(path) for path in ([recipe] if isinstance(recipe, str | os.PathLike) else recipe)]
+    try:
+        paths = [os.fspath(path) for path in ([recipe] if isinstance(recipe, str | os.PathLike) else recipe)]
+    except TypeError:
+        raise UsageError(
+            f"This takes a recipe or the paths of files, and the {type(recipe).__name__} given holds neither.\n"
+            "Save records as JSONL, or a Hugging Face dataset with save_to_disk, and pass the path."
+        ) from None
     recipes = [path for path in paths if is_recipe_file(path)]
     if len(paths) == 1 and (written := _json_recipe(files.absolute(paths[0]))):
         return written, os.getcwd(), files.display(paths[0])
