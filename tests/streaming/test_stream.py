@@ -45,6 +45,9 @@ def test_an_epoch_holds_each_document_once_and_leaves_a_dataset(tmp_path, form):
     streamed = documents_in(prebake.stream(inputs, tmp_path / "cache", **SMALL))
     assert sorted(streamed) == sorted(gpt2_ids(TEXTS))
     assert sorted(ids_of(prebake.open(tmp_path / "cache").documents())) == sorted(streamed)
+    # Readers learn of the end from the ledger, and leave at once if the last pool has no row.
+    [ledger] = (tmp_path / "cache").rglob("ledger.jsonl")
+    assert (tmp_path / "cache/manifest.json").stat().st_mtime_ns <= ledger.stat().st_mtime_ns
     again = run("prepare", inputs, "-o", tmp_path / "cache", "--tokenizer", GPT2, "--unit-size", "10kB", "--json")
     assert json.loads(again.stdout)["shards_built"] == 0
 

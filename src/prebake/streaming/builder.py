@@ -100,9 +100,7 @@ class StreamBuilder:
                 if time.monotonic() > patience or not space.holds_back():
                     break
                 time.sleep(_POLL_SECONDS)
-            pool = filler.fill(stream, name, space)
-            if not space and pool.entry.end.epoch > name.start.epoch:
-                self._finish_dataset()  # before the last pool is announced, or its readers might leave first
+            pool = filler.fill(stream, name, space, lambda: None if space else self._finish_dataset())
             files.write(files.join(self._cache, name.path(stream)), [canonical(pool)])
         except Exception as error:
             self._running.close()

@@ -43,7 +43,7 @@ class Filler:
     def _full_size(self, stream: Stream) -> int:
         return sum(self.expected_size(stream, strand, GROWN) for strand in range(len(stream.strands)))
 
-    def fill(self, stream: Stream, name: PoolName, space: Space | None) -> Pool:
+    def fill(self, stream: Stream, name: PoolName, space: Space | None, on_epoch_end: Callable[[], None]) -> Pool:
         walk = self._walks.pop((stream, name.strand), None)
         if walk is None or walk.cursor != name.start:
             seeking = "the units before the current pool of a long file"
@@ -65,6 +65,8 @@ class Filler:
             checksum=key_of([shard.checksum for part in parts for shard in part.shards])[:16],
             end=walk.cursor,
         )
+        if entry.end.epoch > name.start.epoch:
+            on_epoch_end()  # before the ledger tells of the end, or the readers might leave first
         pool = Pool(name, entry, parts)
         self._record(stream, pool, built)
         return pool
