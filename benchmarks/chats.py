@@ -2,9 +2,8 @@
 
 import json
 import random
-import statistics
 
-from measure import PEERS, PREBAKE, SMOL, driver_share, measure, options, row, table
+from measure import PREBAKE, SMOL, beside_peers, driver_share, options, row, table
 
 CHATS = 50_000
 # The peers can mask only by generation tags. prebake gets SmolLM2's own template, which has none.
@@ -36,16 +35,11 @@ def main():
     work = options(__doc__).parse_args().work.resolve()
     chats, out = write_chats(work), work / "scratch"
     prepare = [*PREBAKE, "prepare", chats, "--tokenizer", SMOL, "-o", out]
-    # Ours runs before, between and after the peers, so that a slow spell of the machine falls on all alike.
-    own, peers = [measure(prepare, out, runs=3).seconds], {}
-    for peer in ("apply_chat_template", "trl"):
-        peers[peer] = measure([*PEERS, peer, chats, SMOL, out], out).seconds
-        own.append(measure(prepare, out, runs=3).seconds)
-    ours = statistics.median(own)
+    ours, peers = beside_peers(prepare, ("apply_chat_template", "trl"), chats, SMOL, out)
     table(f"{CHATS:,} chats, {chats.stat().st_size / 1e6:.0f} MB", "Seconds", "Chats a second", "prebake's lead")
-    row("prebake", f"{ours:.1f}", f"{CHATS / ours:,.0f}", "")
-    for peer, seconds in peers.items():
-        row(peer, f"{seconds:.1f}", f"{CHATS / seconds:,.0f}", f"{seconds / ours:.1f}×")
+    row("prebake", f"{ours.seconds:.1f}", f"{CHATS / ours.seconds:,.0f}", "")
+    for peer, (seconds, *_) in peers.items():
+        row(peer, f"{seconds:.1f}", f"{CHATS / seconds:,.0f}", f"{seconds / ours.seconds:.1f}×")
     print("\nThe work of the driver, which is serial:", driver_share(chats, SMOL, out))
 
 

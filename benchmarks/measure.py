@@ -47,6 +47,15 @@ def measure(command, out=None, runs=1):
     return statistics.median_low(results)
 
 
+def beside_peers(command, peers, path, tokenizer, out):
+    """Ours runs before, between and after the peers, so that a slow spell of the machine falls on all alike."""
+    own, others = [measure(command, out, runs=3)], {}
+    for peer in peers:
+        others[peer] = measure([*PEERS, peer, path, tokenizer, out], out)
+        own.append(measure(command, out, runs=3))
+    return statistics.median_low(own), others
+
+
 def _run(command):
     peak, ended = 0, threading.Event()
 

@@ -6,7 +6,7 @@ import shutil
 import statistics
 
 import pyarrow as pa
-from measure import GPT2, PEERS, PREBAKE, SMOL, driver_share, measure, options, repeated, row, table
+from measure import GPT2, PEERS, PREBAKE, SMOL, beside_peers, driver_share, measure, options, repeated, row, table
 
 
 def main():
@@ -31,16 +31,11 @@ def main():
     table("Input", "Tokenizer", "prebake", "`datasets`", "datatrove")
     first = {}
     for name, tokenizer in jobs:
-        # Ours runs before, between and after the peers, so that a slow spell of the machine falls on all alike.
-        own, others = [measure(prepare(work / name, tokenizer), out, runs=3)], {}
-        for peer in () if arguments.quick and first else ("run_clm", "datatrove"):
-            others[peer] = measure([*PEERS, peer, work / name, tokenizer, out], out)
-            own.append(measure(prepare(work / name, tokenizer), out, runs=3))
-        results = {"prebake": statistics.median_low(own), **others}
-        ours, *peers = (result.seconds for result in results.values())
-        cells = [f"{seconds:.0f} s ({seconds / ours:.0f}×)" for seconds in peers]
-        row(name, tokenizer.rpartition("/")[2], f"{ours:.2f} s", *cells)
-        first = first or results
+        peers = () if arguments.quick and first else ("run_clm", "datatrove")
+        ours, others = beside_peers(prepare(work / name, tokenizer), peers, work / name, tokenizer, out)
+        cells = [f"{peer.seconds:.0f} s ({peer.seconds / ours.seconds:.0f}×)" for peer in others.values()]
+        row(name, tokenizer.rpartition("/")[2], f"{ours.seconds:.2f} s", *cells)
+        first = first or {"prebake": ours, **others}
 
     table("GPT-2, JSONL", "Seconds", "Memory, MB", "Disk, MB")
     first["prebake, ten times the input"] = measure(prepare(repeated(work, 10), GPT2), out)
