@@ -86,6 +86,7 @@ def test_a_terminal_gets_a_bar_with_rate_and_time_left(tmp_path):
         (["prepare", "d.jsonl", "-o", "out"], "--tokenizer"),
         (["prepare", "-o", "out", "--tokenizer", GPT2], "needs paths"),
         (["prepare", "d.jsonl", "-o", "out", "--tokeniser", GPT2], 'Did you mean "--tokenizer"'),
+        (["prepare", "d.jsonl", "-o", "out", "--tokenizer", GPT2, "--seq-len", "long"], "seq_len"),
         (["prepare", "d.jsonl", "-o", "out", "--tokenizer", GPT2, "--seq-len", "long"], "'long'. Give a whole number."),
         (["prepare", "d.jsonl", "-o", "out", "--tokenizer", GPT2, "--seq-len", "0"], "a whole number, 2 or more."),
         (["prepare", "d.jsonl", "-o", "out", "--tokenizer", GPT2, "--workers", "0"], "above 0"),
