@@ -24,6 +24,7 @@ class Nodes:
         return self._ask("add", str(folder))
 
     def kill(self, node):
+        """Return once the cluster has noticed, or it would tell the next test's driver of the death."""
         self._ask("kill", node)
 
     def _ask(self, *request):
@@ -72,6 +73,7 @@ def _serve(folder):
             else:
                 node = next(node for node in cluster.worker_nodes if node.node_id == argument)
                 cluster.remove_node(node, allow_graceful=False)
+                cluster.wait_for_nodes(timeout=120)
             print("answer", node.node_id, flush=True)
     finally:
         cluster.shutdown()
