@@ -5,8 +5,20 @@ import json
 import shutil
 import statistics
 
+import numpy as np
 import pyarrow as pa
 from measure import GPT2, PEERS, PREBAKE, SMOL, beside_peers, driver_share, measure, options, repeated, row, table
+
+
+def random_words(path, megabytes):
+    """Words that hardly ever repeat. They fill the engine's cache, which copies of one corpus might never do."""
+    random = np.random.default_rng(0)
+    with path.open("wb") as file:
+        for _ in range(megabytes):
+            letters = random.integers(ord("a"), ord("z") + 1, (250, 500, 8), np.uint8)  # documents, words, letters
+            letters[..., 0] = ord(" ")
+            file.writelines(b'{"text": "%s"}\n' % document.tobytes() for document in letters)
+    return path
 
 
 def main():
@@ -41,6 +53,12 @@ def main():
     first["prebake, ten times the input"] = measure(prepare(repeated(work, 10), GPT2), out)
     for name, result in first.items():
         row(name, f"{result.seconds:.2f}", f"{result.memory:.0f}", f"{result.disk:.0f}")
+
+    table("Random words", "Memory, MB")
+    for megabytes in (200, 2000):
+        words = random_words(work / "words.jsonl", megabytes)
+        row(f"{megabytes:,} MB", f"{measure(prepare(words, GPT2), out).memory:.0f}")
+        words.unlink()
 
     rounds = []  # they take turns, so that a slow spell of the machine falls on all alike
     for _ in range(7):
