@@ -15,24 +15,36 @@ from prebake.recipe.load import TOP_KEYS
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(python|sh|\w+ file=\S+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 RUNNER = """
-import json, subprocess, sys
+import json, pathlib, subprocess, sys
 names = {"__name__": "__main__"}
-for language, code in json.loads(sys.argv.pop()):
-    subprocess.run(["sh", "-ec", code], check=True) if language == "sh" else exec(code, names)
+for label, code in json.loads(sys.argv.pop()):
+    if label == "sh":
+        subprocess.run(["sh", "-ec", code], check=True)
+    elif label == "python":
+        exec(code, names)
+    else:
+        pathlib.Path(label.partition("file=")[2]).write_text(code)
 """
+LOOPBACK = {"PET_LOCAL_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}  # for torchrun and its ranks
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
-    """A page's blocks run in order, in one folder. Those marked `notest` need a cluster, a bucket or more code."""
+    """A page's blocks run in order, in one folder, and one that is marked `file=NAME` is saved there.
+
+    Those marked `notest` need a cluster, a bucket or more code. A guide must end with a saved model.
+    """
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment = {**os.environ, **LOOPBACK, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     command = [sys.executable, "-c", RUNNER, json.dumps(BLOCK.findall(page.read_text()))]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+    if page.name.startswith("guide-"):
+        [saved] = tmp_path.glob("out/*-model")
+        assert {"config.json", "model.safetensors", "tokenizer.json"} <= {path.name for path in saved.iterdir()}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
