@@ -117,7 +117,25 @@ def test_the_arguments_are_pinned(name):
 def test_the_flags_are_pinned(command):
     recipe_flags = {"help", *(f"setting.{key}" for key in TOP_KEYS)}
     actions = [action for action in command_parser(command)._actions if action.dest not in recipe_flags]
-    assert [flag for action in actions for flag in action.option_strings] == FLAGS[command].split()
+    assert sorted(flag for action in actions for flag in action.option_strings) == sorted(FLAGS[command].split())
+
+
+@pytest.mark.parametrize("command", ["prepare", "show", "kubeflow"])
+def test_every_recipe_key_is_a_flag(command):
+    flags = {flag for action in command_parser(command)._actions for flag in action.option_strings}
+    assert {"--" + key.replace("_", "-") for key in TOP_KEYS} | {"--add_special_tokens"} <= flags
+
+
+def test_the_help_of_prepare_starts_with_the_common_flags_and_lists_all(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    text = command_parser("prepare").format_help()
+    assert all(flag in "".join(text.splitlines()[:20]) for flag in ("--output", "--tokenizer", "--seq-len"))
+    assert [key for key in TOP_KEYS if "--" + key.replace("_", "-") not in text] == []
+
+
+def test_the_attributes_of_an_origin_are_pinned():
+    origin = prebake.Origin("web", "a.jsonl", 3)
+    assert [name for name in dir(origin) if name[0] != "_"] == ["file", "id", "line", "offset", "source"]
 
 
 def test_the_recipe_keys_are_pinned():

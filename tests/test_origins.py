@@ -85,7 +85,8 @@ def test_every_document_names_its_record(out, split):
     for document in documents:
         [(name, number)], origin = places_in(document.input_ids), document.origin
         assert (place_of(origin), origin.id, origin.source) == ((name, number), f"{name}#{number}", document.source)
-        assert origin.noun == {"array": "record", "table": "row"}.get(document.source, "line")
+        noun = {"array": "record", "table": "row"}.get(document.source, "line")
+        assert f", {noun} {number} " in str(origin)
 
 
 @pytest.mark.parametrize("settings", [{}, {"packing": "none"}, {"split": "validation"}, {"seq_len": 64, "seed": 3}])

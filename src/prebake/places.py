@@ -1,6 +1,7 @@
 """Where records lie in their files."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import msgspec
 
@@ -21,8 +22,8 @@ class Place(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc
 class Origin:
     """The record that a document was made from.
 
-    `line` counts from 1, and `noun` says what it counts: a "line" of text, a "row" of a table or a "record" of a JSON
-    array. A stream that has not counted a file's lines gives None for it, and the record's byte `offset` instead.
+    `line` counts from 1. It is a line of text, a row of a table or a place in a JSON array. A stream that has not
+    counted a file's lines gives None for it, and the record's byte `offset` instead.
     `id` is the record's value in the column that the recipe names as `id`.
 
     >>> print(data.documents()[0].origin)
@@ -34,13 +35,17 @@ class Origin:
     line: int | None
     id: str | int | None = None
     offset: int | None = None
-    noun: str = "line"
-
-    @property
-    def short(self) -> str:
-        """With the file's name and not its place on a disk, for a report, which gets passed around."""
-        return str(replace(self, file=self.file.rpartition("/")[2]))
+    _noun: str = field(default="line", repr=False, compare=False)  # what `line` counts, as in `Place`
 
     def __str__(self) -> str:
-        position = f"byte {self.offset}" if self.line is None else f"{self.noun} {self.line}"
+        position = f"byte {self.offset}" if self.line is None else f"{self._noun} {self.line}"
         return f"{files.display(self.file)}, {position}" + ("" if self.id is None else f" (id {self.id})")
+
+
+def without_folder(origin: Origin) -> str:
+    """An origin as text with only its file's name, for reports and warnings, which get passed around."""
+    return str(replace(origin, file=origin.file.rpartition("/")[2]))
+
+
+def origin_as_json(origin: Origin) -> dict[str, Any]:
+    return {name: value for name, value in asdict(origin).items() if not name.startswith("_")}

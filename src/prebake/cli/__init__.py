@@ -6,6 +6,7 @@ import gc
 import io
 import logging
 import os
+import shutil
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -20,7 +21,7 @@ COMMANDS = {
     "show": "print documents, with their trained tokens marked",
     "report": "write one HTML page to read before training",
     "verify": "check a dataset's files, and on request its ids",
-    "export": "write a dataset as Parquet, for Megatron or for llm-foundry",
+    "export": "write a dataset in another trainer's format",
     "clean": "remove files that a dataset no longer uses",
     "kubeflow": "write a Kubeflow Trainer runtime and a TrainJob",
 }
@@ -29,6 +30,13 @@ COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{self.prog}: {message}\nSee {self.prog} --help.")
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    """Gives most flags one line, and keeps the line breaks of a command's docstring."""
+
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=30, width=max(80, shutil.get_terminal_size().columns - 2))
 
 
 def _tell(words: list[str], message: str) -> None:
@@ -84,7 +92,10 @@ def _without_secrets_of(words: list[str], message: str) -> str:
 
 def command_parser(name: str) -> argparse.ArgumentParser:
     command = import_module(f"prebake.cli.{name}")
-    parser = _Parser(prog=f"prebake {name}", description=command.__doc__, allow_abbrev=False)
+    parser = _Parser(
+        f"prebake {name}", description=command.__doc__, formatter_class=_Help, allow_abbrev=False, add_help=False
+    )
+    parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
     command.add_arguments(parser)
     parser.set_defaults(run=command.run)
     return parser

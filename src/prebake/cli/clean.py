@@ -1,10 +1,13 @@
-"""Remove a dataset's earlier versions and the shards that only they need. Not while a job reads one of them."""
+"""Remove a dataset's earlier versions, and the shards that only they need.
+
+A job that still reads such a version would fail: name its version with --keep.
+"""
 
 import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dataset", metavar="OUT")
+    parser.add_argument("dataset", metavar="OUT", help="the folder or address of a prepared dataset")
     parser.add_argument("--dry-run", action="store_true", help="list what would be removed, and remove nothing")
     parser.add_argument("--keep", action="extend", nargs="+", default=[], metavar="VERSION", help="versions to keep")
 

@@ -1,6 +1,5 @@
 """`prebake show --dropped`: each dropped document on the left, and what it matched on the right."""
 
-import dataclasses
 import json
 import sys
 from itertools import islice
@@ -8,7 +7,7 @@ from typing import Any
 
 from prebake import api
 from prebake.errors import printable
-from prebake.places import Origin
+from prebake.places import Origin, origin_as_json
 from prebake.rows.dataset import stored_of
 from prebake.tools.dropped import Dropped, Side, dropped_pairs
 
@@ -42,7 +41,7 @@ def _print(pair: Dropped) -> int:
 
 def _as_json(pair: Dropped) -> dict[str, Any]:
     def plain(side: Side) -> dict[str, Any]:
-        origin = dataclasses.asdict(side.origin) if isinstance(side.origin, Origin) else side.origin
+        origin = origin_as_json(side.origin) if isinstance(side.origin, Origin) else side.origin
         return {"origin": origin, "text": side.text}
 
     match = plain(pair.match) if pair.match else None

@@ -1,4 +1,10 @@
-"""Write a dataset as Parquet, or for Megatron, llm-foundry, axolotl or LLaMA-Factory. It appears only once whole."""
+"""Write a dataset in another trainer's format. It appears only once it is whole.
+
+parquet     for any tool that reads tables
+datasets    for axolotl and LLaMA-Factory
+megatron    a .bin and an .idx file
+mds         for llm-foundry
+"""
 
 import argparse
 import signal
@@ -11,16 +17,17 @@ from prebake.recipe.schema import SPLITS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "prebake export OUT --to parquet|datasets|megatron|mds -o DEST [options]"
-    parser.add_argument("dataset", metavar="OUT")
-    parser.add_argument("--to", required=True, choices=("parquet", "datasets", "megatron", "mds"), help="the format")
+    parser.add_argument("dataset", metavar="OUT", help="the folder or address of a prepared dataset")
+    formats = ("parquet", "datasets", "megatron", "mds")
+    parser.add_argument("--to", required=True, choices=formats, metavar="FORMAT", help="one of the four above")
     parser.add_argument(
-        "-o", "--output", required=True, metavar="DEST", help="a new or empty folder; for Megatron, the files' prefix"
+        "-o", "--output", required=True, metavar="DEST", help="a new or empty folder; for Megatron, a prefix"
     )
     parser.add_argument("--split", choices=SPLITS, help="the split to write (train; for datasets, both)")
     parser.add_argument("--source", metavar="NAME", help="only this source")
     parser.add_argument("--rows", action="store_true", help="packed and mixed rows, instead of documents")
     parser.add_argument("--drop-masks", action="store_true", help="train on every token, prompts too")
-    parser.add_argument("--origins", action="store_true", help="in Parquet, add the file and line of each document")
+    parser.add_argument("--origins", action="store_true", help="in Parquet, add each document's file and line")
     add_row_flags(parser, "rows (the recipe's, unless given; each implies --rows)")
 
 

@@ -6,34 +6,64 @@ from typing import Any, get_args, get_origin
 
 import msgspec
 
-from prebake.recipe.load import ROW_KEYS, RUN_KEYS, SOURCE_DEFAULT_KEYS
-from prebake.recipe.schema import Recipe, RowSettings, Settings, Source
-from prebake.recipe.values import choices
+from prebake.recipe.load import ROW_KEYS, TOP_KEYS
+from prebake.recipe.schema import Recipe, RowSettings, Source
+from prebake.recipe.values import SIZE_KEYS, choices
 
 PREFIX = "setting."
+COMMON_KEYS = ("tokenizer", "seq_len", "validation", "limit", "on_error")
+
+# The groups of `prebake prepare --help`. A key that none of them names is listed under "other".
+_GROUPS = {
+    "columns (recognised from the records, unless given)": "text prompt completion messages chosen rejected "
+    "input_ids labels id kind",
+    "chats": "train_on chat_template template_args response_marker instruction_marker",
+    "input": "dataset config split revision validation_paths format encoding delimiter quoting document_per",
+    "changing and dropping records": "transform transform_args transform_files min_tokens max_tokens truncate train "
+    "dedupe dedupe_threshold decontaminate max_bad_records max_record_size",
+    "tokenizing": "end_token add_special_tokens special_tokens engine unit_size",
+    "rows (defaults for reading; changing one tokenizes nothing)": " ".join(ROW_KEYS),
+}
 _FMS_FLAGS: dict[str, dict[str, Any]] = {
     "max_seq_length": {"metavar": "N", "help": "tokens in a row (4096, or the tokenizer's limit)"},
-    "dataset_text_field": {"metavar": "COLUMN", "help": "the column of text that no handler tokenizes"},
+    "dataset_text_field": {"metavar": "NAME", "help": "the column of text that no handler tokenizes"},
     "response_template": {"metavar": "TEXT", "help": "in such text, what opens a reply"},
     "instruction_template": {"metavar": "TEXT", "help": "in such text, what opens the turn after a reply"},
 }
+_ALSO_WITH_UNDERSCORES = (*_FMS_FLAGS, "add_special_tokens")  # as fms-hf-tuning spells them
+_FIELDS = {field.name: field for schema in (Recipe, Source, RowSettings) for field in msgspec.structs.fields(schema)}
 
 
-def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
-    _add(parser, "tokenizing", Recipe, RUN_KEYS)
-    _add(parser, "sources (a flag overrides the recipe, for every source)", Source, SOURCE_DEFAULT_KEYS)
-    add_row_flags(parser, "rows (defaults for reading; changing one tokenizes nothing)")
-    group = parser.add_argument_group("with an fms-hf-tuning data config")
-    for name, options in _FMS_FLAGS.items():
-        flags = "--" + name.replace("_", "-"), "--" + name  # the second is that trainer's spelling
-        group.add_argument(*flags, dest=PREFIX + name, default=argparse.SUPPRESS, **options)
+def add_recipe_flags(parser: argparse.ArgumentParser, common: argparse._ArgumentGroup) -> None:
+    """A flag for each key of a recipe: the usual ones in the group `common`, and the others in groups of their own."""
+    left = dict.fromkeys(TOP_KEYS)
+    groups = [(common, COMMON_KEYS), *((parser.add_argument_group(t), keys.split()) for t, keys in _GROUPS.items())]
+    for group, keys in groups:
+        for key in filter(left.__contains__, keys):
+            _add(group, key, _options(key))
+            del left[key]
+    other, fms = parser.add_argument_group("other"), parser.add_argument_group("with an fms-hf-tuning data config")
+    for key in left:
+        _add(other, key, _options(key))
+    for key, options in _FMS_FLAGS.items():
+        _add(fms, key, options)
+
+
+def add_unlisted_recipe_flags(parser: argparse.ArgumentParser) -> None:
+    """The same flags, for a command whose help only points to them."""
+    parser.epilog = "The recipe's keys work as flags too. prebake prepare --help lists them."
+    for key, options in ({key: _options(key) for key in TOP_KEYS} | _FMS_FLAGS).items():
+        _add(parser, key, {**options, "help": argparse.SUPPRESS})
 
 
 def add_row_flags(parser: argparse.ArgumentParser, title: str) -> None:
-    _add(parser, title, RowSettings, ROW_KEYS)
+    group = parser.add_argument_group(title)
+    for key in ROW_KEYS:
+        _add(group, key, _options(key, with_default=False))
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The recipe keys that were given as flags, with their values."""
     return {key.removeprefix(PREFIX): value for key, value in vars(arguments).items() if key.startswith(PREFIX)}
 
 
@@ -49,35 +79,31 @@ def counted_from_zero(text: str) -> int:
     return int(text)
 
 
-def _add(parser: argparse.ArgumentParser, title: str, schema: type[Settings], keys: tuple[str, ...]) -> None:
-    group = parser.add_argument_group(title)
-    for field in msgspec.structs.fields(schema):
-        if field.name not in keys:
-            continue
-        kind, *metas = get_args(field.type)
-        options: dict[str, Any] = {"help": next(meta.description for meta in metas if meta.description)}
-        if kind is bool:
-            options["action"] = argparse.BooleanOptionalAction
-        elif get_origin(kind) is dict or field.name == "stages":
-            options.update(type=_json_object, metavar="JSON")
-        elif get_origin(kind) is tuple:
-            options.update(
-                nargs="+",
-                metavar="FILE"
-                if field.name == "decontaminate"
-                else field.name.rpartition("_")[2].removesuffix("s").upper(),
-            )
-        else:  # the schema checks the value, in the same words as for a recipe
-            options["metavar"] = "|".join(choices(kind)) or field.name.rpartition("_")[2].upper()
-        if type(field.default) in (str, int) and "(" not in options["help"]:
-            options["help"] += f" ({field.default})"
-        flags = ["--" + field.name.replace("_", "-")]
-        if field.name == "add_special_tokens":
-            flags.append("--" + field.name)  # as fms-hf-tuning spells it
-        group.add_argument(*flags, dest=PREFIX + field.name, default=argparse.SUPPRESS, **options)
+def _add(group: argparse._ActionsContainer, key: str, options: dict[str, Any]) -> None:
+    options = {**options, "dest": PREFIX + key, "default": argparse.SUPPRESS}
+    group.add_argument("--" + key.replace("_", "-"), **options)
+    if key in _ALSO_WITH_UNDERSCORES:
+        group.add_argument("--" + key, **{**options, "help": argparse.SUPPRESS})
 
 
-def _json_object(text: str) -> Any:
+def _options(key: str, with_default: bool = True) -> dict[str, Any]:
+    """How argparse takes a key. It leaves values as text, for the schema to check in the same words as a recipe's."""
+    field = _FIELDS[key]
+    kind, *metas = get_args(field.type)
+    about = next(meta for meta in metas if meta.description)
+    text = about.description
+    if with_default and type(field.default) in (str, int, float) and "(" not in text:
+        text += f" ({field.default})"
+    if kind is bool:
+        return {"help": text, "action": argparse.BooleanOptionalAction}
+    if get_origin(kind) is dict or key == "stages":
+        return {"help": text, "type": _json, "metavar": "JSON"}
+    number = "SIZE" if key in SIZE_KEYS else "SHARE" if "float" in str(kind) else "N"
+    nargs = "+" if get_origin(kind) is tuple else None
+    return {"help": text, "nargs": nargs, "metavar": about.title or "|".join(choices(kind)) or number}
+
+
+def _json(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:

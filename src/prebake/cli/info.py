@@ -1,4 +1,4 @@
-"""Exact counts of a dataset's documents, tokens, rows and steps, at any row settings. Reads no token."""
+"""Count a dataset's documents, tokens, rows and steps exactly, reading no token."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ from prebake.errors import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "prebake info OUT [--seq-len N] [--global-batch-size N] [--json] [options]"
-    parser.add_argument("dataset", metavar="OUT")
+    parser.add_argument("dataset", metavar="OUT", help="the folder or address of a prepared dataset")
     parser.add_argument("--global-batch-size", type=positive, metavar="N", help="rows in a step, over all ranks")
     parser.add_argument("--json", action="store_true", help="print the counts as JSON")
     add_row_flags(parser, "rows (the recipe's, unless given)")

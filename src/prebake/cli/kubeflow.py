@@ -1,4 +1,4 @@
-"""Write a Kubeflow Trainer runtime and a TrainJob, in which CPU pods prepare a recipe before the trainer starts."""
+"""Write manifests for Kubeflow Trainer, in which CPU pods prepare the tokens."""
 
 import argparse
 import shlex
@@ -6,7 +6,7 @@ import sys
 from dataclasses import fields
 from typing import Any
 
-from prebake.cli.flags import add_recipe_flags, given_settings, positive
+from prebake.cli.flags import add_unlisted_recipe_flags, given_settings, positive
 from prebake.errors import UsageError
 
 
@@ -15,36 +15,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "prebake kubeflow --runtime-only --name NAME --image IMAGE --trainer-image IMAGE [options]\n"
         "       prebake kubeflow RECIPE --name NAME --runtime NAME TRAINER [options]\n"
         "       prebake kubeflow RECIPE --name NAME --image IMAGE --trainer-image IMAGE TRAINER [options]\n\n"
-        "The first writes a runtime for an admin to install once, the second a job that uses it, and the third a job\n"
-        "with a runtime of its own. TRAINER is --script FILE, or --torchtune RECIPE CONFIG."
+        "The first writes a runtime for an admin to install once, the second a job that\n"
+        "uses it, and the third a job with a runtime of its own. TRAINER is\n"
+        "--script FILE, or --torchtune RECIPE CONFIG."
     )
     parser.add_argument("inputs", nargs="*", metavar="RECIPE", help="a YAML recipe, or input paths")
     parser.add_argument("-o", "--output", metavar="FILE", help="where to write the manifests (stdout)")
-    parser.add_argument("--name", required=True, help="of the objects, and of the tokens' folder")
-    parser.add_argument("--job", metavar="NAME", help="of the TrainJob; a new one reuses the tokens")
-    parser.add_argument("--namespace", metavar="NAME", help="of every object (kubectl's)")
+    parser.add_argument("--name", required=True, help="names the objects and the tokens' folder")
+    parser.add_argument("--job", metavar="NAME", help="names the TrainJob; a new job reuses the tokens")
+    parser.add_argument("--namespace", metavar="NAME", help="the objects' namespace (kubectl's current one)")
     parser.add_argument("--secret", metavar="NAME", help="a Secret with the initializers' keys, such as ACCESS_TOKEN")
-    parser.add_argument("--service-account", metavar="NAME", help="of every pod")
+    parser.add_argument("--service-account", metavar="NAME", help="the service account of every pod")
     parser.add_argument("--runtime", metavar="NAME", help="use this installed runtime instead of writing one")
-    parser.add_argument("--kubeflow-version", metavar="2.N", help="of Kubeflow Trainer; it matters to --runtime (2.3)")
+    parser.add_argument("--kubeflow-version", metavar="2.N", help="Kubeflow Trainer's version, for --runtime (2.3)")
 
     add = parser.add_argument_group("storage").add_argument
     add("--dataset-uri", metavar="URI", help="hf:// or s3://; what the recipe reads goes to /workspace/dataset")
     add("--download", action="append", metavar="PATH", help="more of --dataset-uri to download; a dot for all of it")
     add("--model-uri", metavar="URI", help="hf:// or s3://, downloaded to /workspace/model")
-    add("--region", metavar="NAME", help="of the S3 buckets (the Secret's REGION)")
+    add("--region", metavar="NAME", help="the S3 buckets' region (the Secret's REGION)")
     add("--tokens", metavar="FOLDER|URL", help="a folder's name on the claim (--name), or a bucket's address")
     add("--claim", metavar="NAME", help="use this claim instead of making one")
-    add("--storage", metavar="SIZE", help="of the new claim (100Gi)")
-    add("--storage-class", metavar="NAME", help="of the new claim")
+    add("--storage", metavar="SIZE", help="the new claim's size (100Gi)")
+    add("--storage-class", metavar="NAME", help="the new claim's storage class")
     add("--read-write-many", action="store_true", default=None, help="let several machines mount the new claim")
 
     add = parser.add_argument_group("the runtime").add_argument
     add("--runtime-only", action="store_true", help="write a runtime that any job can use, and no job")
-    add("--image", help="of the prepare pods, built from prebake's Dockerfile")
+    add("--image", help="the prepare pods' image; see Dockerfile")
     add("--parts", type=positive, metavar="N", help="prepare pods (1)")
-    add("--cpus", type=positive, metavar="N", help="of each prepare pod (4)")
-    add("--memory", metavar="SIZE", help="of each prepare pod (1Gi for each CPU, and 1Gi more)")
+    add("--cpus", type=positive, metavar="N", help="CPUs of each prepare pod (4)")
+    add("--memory", metavar="SIZE", help="memory of each (1Gi for each CPU, and 1Gi more)")
     add("--group", metavar="GID|none", help="the group that may write to the claim; none on OpenShift (65532)")
     add("--follow", action="store_true", default=None, help="start the trainer beside prepare, for prebake.follow")
 
@@ -53,9 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     trainer.add_argument("--script", metavar="FILE", help="for torchrun: a file here, or an absolute path in the image")
     trainer.add_argument("--torchtune", nargs=2, metavar=("RECIPE", "CONFIG"), help="as for tune run")
     trainer.add_argument("--args", type=_words, metavar="WORDS", help="its arguments, as in --args='--steps 100'")
-    trainer.add_argument("--nodes", type=positive, metavar="N", help="pods (1)")
-    trainer.add_argument("--gpus", type=int, metavar="N", help="of each pod (1)")
-    add_recipe_flags(parser)
+    trainer.add_argument("--nodes", type=positive, metavar="N", help="trainer pods (1)")
+    trainer.add_argument("--gpus", type=int, metavar="N", help="GPUs of each trainer pod (1)")
+    add_unlisted_recipe_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

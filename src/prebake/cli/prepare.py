@@ -1,4 +1,4 @@
-"""Tokenize files or a recipe into a dataset. A rerun builds only what has changed or is missing."""
+"""Tokenize files or a recipe into a dataset. A rerun builds only what has changed."""
 
 import argparse
 import json
@@ -15,13 +15,20 @@ from prebake.errors import PrebakeError, printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "prebake prepare INPUT... -o OUT [--tokenizer NAME] [options]"
-    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="files, folders, globs or URLs; or one YAML recipe")
-    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="a folder, or an s3:// or gs:// address")
-    parser.add_argument("--workers", type=positive, metavar="N", help="cores to work on (all that are usable)")
-    parser.add_argument("--executor", default="local", metavar="local|ray", help="where the workers run (local)")
-    parser.add_argument("--part", metavar="I/N|auto", help="build one share of a job array, counted from 0")
-    parser.add_argument("--json", action="store_true", help="print the result or the error as JSON")
-    add_recipe_flags(parser)
+    parser.description = (
+        f"{__doc__}\n\n"
+        "  prebake prepare data/*.jsonl --tokenizer openai-community/gpt2 -o out\n"
+        "  prebake prepare recipe.yaml -o out\n\n"
+        "A flag overrides the recipe, for every source. Defaults stand in parentheses."
+    )
+    common, running = parser.add_argument_group("common"), parser.add_argument_group("running")
+    common.add_argument("inputs", nargs="*", metavar="INPUT", help="files, folders, globs or URLs; or a YAML recipe")
+    common.add_argument("-o", "--output", required=True, metavar="OUT", help="a folder, or an s3:// or gs:// address")
+    running.add_argument("--workers", type=positive, metavar="N", help="cores to work on (all that are usable)")
+    running.add_argument("--executor", default="local", metavar="local|ray", help="where the workers run (local)")
+    running.add_argument("--part", metavar="I/N|auto", help="build one share of a job array, counted from 0")
+    running.add_argument("--json", action="store_true", help="print the result or the error as JSON")
+    add_recipe_flags(parser, common)
 
 
 def run(arguments: argparse.Namespace) -> None:

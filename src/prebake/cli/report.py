@@ -1,4 +1,4 @@
-"""Write one self-contained HTML page about a dataset: warnings, counts, the mix, lengths, padding and samples."""
+"""Write one HTML page about a dataset: warnings, counts, lengths and samples."""
 
 import argparse
 
@@ -8,7 +8,7 @@ from prebake.errors import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "prebake report OUT [-o report.html] [--seq-len N] [--global-batch-size N] [options]"
-    parser.add_argument("dataset", metavar="OUT")
+    parser.add_argument("dataset", metavar="OUT", help="the folder or address of a prepared dataset")
     parser.add_argument("-o", "--output", default="report.html", metavar="FILE", help="the page (report.html)")
     parser.add_argument("--global-batch-size", type=positive, metavar="N", help="rows in a step, over all ranks")
     add_row_flags(parser, "rows (the recipe's, unless given)")

@@ -1,10 +1,15 @@
-"""Print documents of a dataset with their origins, or preview a recipe or input files without writing anything.
+"""Print a dataset's documents, or preview input files without writing anything.
+
+  prebake show out --search "lighthouse"
+  prebake show chats.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 
 Trained text stands between ⟦ and ⟧, and on a terminal is also green.
+
+--step and --row do not follow a run that was resumed with allow_changes. From
+that change on, the run read other rows than they show.
 """
 
 import argparse
-import dataclasses
 import json
 import logging
 import math
@@ -13,9 +18,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from prebake.cli.flags import add_recipe_flags, counted_from_zero, given_settings, positive
+from prebake.cli.flags import add_unlisted_recipe_flags, counted_from_zero, given_settings, positive
 from prebake.errors import UsageError, suggestion
 from prebake.recipe.load import ROW_KEYS, is_recipe_file
+from prebake.recipe.schema import Split
 
 if TYPE_CHECKING:
     from prebake.tools.show import Shown
@@ -29,23 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="*", metavar="INPUT", help="a dataset, or whatever prepare takes")
     parser.add_argument("-n", type=positive, default=3, metavar="N", help="documents in all, shared among sources (3)")
     parser.add_argument("--source", metavar="NAME", help="only this source")
-    parser.add_argument(
-        "--held-out",
-        dest="shown",
-        action="store_const",
-        const="validation",
-        default="train",
-        help="of the validation split",
-    )
-    parser.add_argument("--json", action="store_true", help="print a JSON list with the whole text, ids and masks")
+    parser.add_argument("--held-out", action="store_true", help="validation documents, instead of train ones")
+    parser.add_argument("--json", action="store_true", help="print JSON, with the whole text, ids and masks")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--row", type=counted_from_zero, metavar="I", help="all that this row holds, counted from 0")
     choice.add_argument("--step", type=counted_from_zero, metavar="N", help="all rows of this step, counted from 0")
     choice.add_argument("--random", action="store_true", help="random documents; --seed repeats the choice")
     choice.add_argument("--search", metavar="TEXT", help="the first documents that hold this text")
-    choice.add_argument("--dropped", action="store_true", help="duplicates and test items, beside what they matched")
+    choice.add_argument("--dropped", action="store_true", help="dropped documents, beside what they matched")
     parser.add_argument("--global-batch-size", type=positive, metavar="N", help="rows in a step, for --step")
-    add_recipe_flags(parser)
+    add_unlisted_recipe_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -82,13 +81,15 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _as_json(document: "Shown", pieces: list[tuple[str, bool]]) -> dict[str, Any]:
+    from prebake.places import origin_as_json
+
     return {
         "source": document.source,
         "text": "".join(text for text, _ in pieces),
         "trained": [text for text, trained in pieces if trained],
         "input_ids": document.ids.tolist(),
         "loss_mask": document.mask.tolist(),
-        "origin": document.origin and dataclasses.asdict(document.origin),
+        "origin": document.origin and origin_as_json(document.origin),
         **({} if document.row is None else {"row": document.row}),
         **_verdict(document),
     }
@@ -102,6 +103,10 @@ def _verdict(document: "Shown") -> dict[str, Any]:
     return {"label": bool(document.values[LABEL])} if LABEL in document.values else {}
 
 
+def _split(arguments: argparse.Namespace) -> Split:
+    return "validation" if arguments.held_out else "train"
+
+
 def _names_dataset(arguments: argparse.Namespace) -> bool:
     inputs, settings = arguments.inputs, given_settings(arguments)
     if len(inputs) != 1 or is_recipe_file(inputs[0]) or "tokenizer" in settings:
@@ -109,7 +114,7 @@ def _names_dataset(arguments: argparse.Namespace) -> bool:
     by_row = arguments.row is not None or arguments.step is not None
     if settings.keys() - set(ROW_KEYS if by_row else ["seed"] * arguments.random):
         raise UsageError(
-            "These flags preview input files, together with --tokenizer. A dataset is shown without.\n"
+            "These flags preview input files, together with --tokenizer. To show a dataset, leave them out.\n"
             "Row settings such as --seq-len go with --row or --step."
         )
     return not os.path.isfile(inputs[0])
@@ -122,7 +127,7 @@ def _from_dataset(arguments: argparse.Namespace) -> tuple[bytes, Iterable["Shown
     from prebake.rows.warnings import show_warnings
     from prebake.tools import show
 
-    data, settings, split = api.open(arguments.inputs[0]), given_settings(arguments), arguments.shown
+    data, settings, split = api.open(arguments.inputs[0]), given_settings(arguments), _split(arguments)
     tokenizer, sources = stored_of(data).tokenizer_json(), stored_of(data).sources(arguments.source)
     if not all(source.origins for source in sources):
         logging.getLogger("prebake").warning(NO_ORIGINS)
@@ -144,7 +149,7 @@ def _from_recipe(arguments: argparse.Namespace) -> tuple[bytes, Iterable["Shown"
 
     if arguments.random or arguments.row is not None or arguments.step is not None:
         raise UsageError("--row, --step and --random need a dataset. Run prebake prepare, and show its output.")
-    tokenizer, sources = preview(api.load_recipe(arguments.inputs, given_settings(arguments)), arguments.shown)
+    tokenizer, sources = preview(api.load_recipe(arguments.inputs, given_settings(arguments)), _split(arguments))
     if arguments.source:
         if arguments.source not in sources:
             raise UsageError(f'There is no source "{arguments.source}". {suggestion(arguments.source, sources)}')

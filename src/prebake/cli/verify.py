@@ -6,7 +6,7 @@ from prebake.cli.flags import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dataset", metavar="OUT")
+    parser.add_argument("dataset", metavar="OUT", help="the folder or address of a prepared dataset")
     parser.add_argument(
         "--retokenize",
         action="store_true",

@@ -13,6 +13,7 @@ import numpy as np
 from prebake.documents import HASH
 from prebake.matching.spill import Spread
 from prebake.order.arrays import Ints, offsets_of, run_of
+from prebake.places import without_folder
 from prebake.store.companion import CompanionReader
 from prebake.store.drops import kept_documents
 from prebake.store.folder import Folder
@@ -60,7 +61,7 @@ def count_repeats(folder: Folder, sources: Sequence[SourceEntry], spread: Spread
     def name(document: int) -> str:
         source = int(run_of(firsts, np.array(document // _SHARD)))
         origin = origins_of(folder, sources[source], document // _SHARD - int(firsts[source])).of(document % _SHARD)
-        return origin.short if origin else "a document"
+        return without_folder(origin) if origin else "a document"
 
     def summed(kind: int, start: int, stop: int) -> tuple[int, list[tuple[str, str]]]:
         exact, sampled = (rows[(rows[:, 0] >= start) & (rows[:, 0] < stop)] for rows in (within[kind], between[kind]))

@@ -19,8 +19,9 @@ JUDGED_KINDS = ("preference", "feedback")  # a row of these holds one example, w
 SPLITS: tuple[Split, ...] = ("train", "validation")
 
 
-def about(description: str) -> Meta:
-    return Meta(description=description)
+def about(description: str, value: str | None = None) -> Meta:
+    """A setting's line in `--help`, and the name that its `value` has there, unless the type tells that."""
+    return Meta(description=description, title=value)
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -52,22 +53,20 @@ class RowSettings(Settings, frozen=True, kw_only=True):
 
     seq_len: Annotated[int, Meta(ge=2, le=2**30), about("tokens in a row")] = 2048
     packing: Annotated[Literal["best_fit", "concat", "none"], about("how documents share a row")] = "best_fit"
-    stride: Annotated[Positive | None, about("with concat, start a row every N tokens and mask the overlap")] = None
+    stride: Annotated[Positive | None, about("with concat, start a row every N tokens")] = None
     attend_across: Annotated[bool, about("with concat, let attention cross documents")] = False
     overlong: Annotated[
         Literal["cut", "cut_at_reply", "drop", "split", "error"],
-        about("what becomes of a fine-tuning document longer than a row"),
+        about("for a fine-tuning document above --seq-len"),
     ] = "cut"
     mix_by: Annotated[Literal["tokens", "documents"], about("what the weights are shares of")] = "tokens"
-    epoch_end: Annotated[
-        Literal["all", "first"], about("a weighted epoch ends when all sources are through, or the first is")
-    ] = "all"
+    epoch_end: Annotated[Literal["all", "first"], about("which sources must end to end an epoch")] = "all"
     seed: Annotated[int, about("seed of the shuffle")] = 0
     shuffle: Annotated[bool, about("shuffle the train rows")] = True
-    shuffle_window: Annotated[Positive | None, about("bytes that are shuffled together, such as 2GB")] = None
+    shuffle_window: Annotated[Positive | None, about("shuffle within so many bytes, such as 2GB")] = None
     epochs: Annotated[Positive, about("passes over the data, each shuffled anew")] = 1
     num_rows: Annotated[Positive | None, about("exactly this many rows, instead of whole epochs")] = None
-    stages: Annotated[tuple[Stage, ...], about("later weights, each with from_row or from_tokens, as JSON")] = ()
+    stages: Annotated[tuple[Stage, ...], about("later weights, by from_row or from_tokens")] = ()
 
     def __post_init__(self) -> None:
         if self.packing != "concat" and (self.stride or self.attend_across):
@@ -87,53 +86,51 @@ class Source(Settings, frozen=True, kw_only=True):
 
     # Where the records lie. Local paths are absolute once the recipe is loaded.
     paths: tuple[str, ...] = ()
-    validation_paths: Annotated[tuple[str, ...], about("files that are held out whole")] = ()
-    dataset: Annotated[str | None, about("a Hugging Face dataset, instead of paths")] = None
-    config: Annotated[str | None, about("the Hugging Face dataset's config")] = None
-    split: Annotated[str | None, about("the split of a Hugging Face or save_to_disk dataset (train)")] = None
-    revision: Annotated[str | None, about("the Hugging Face dataset's branch, tag or commit")] = None
+    validation_paths: Annotated[tuple[str, ...], about("files that are held out whole", "PATH")] = ()
+    dataset: Annotated[str | None, about("a Hugging Face dataset, instead of paths", "NAME")] = None
+    config: Annotated[str | None, about("that dataset's config", "NAME")] = None
+    split: Annotated[str | None, about("its split; also for save_to_disk folders (train)", "NAME")] = None
+    revision: Annotated[str | None, about("its branch, tag or commit", "NAME")] = None
     prepared: str | None = None  # another prebake dataset, whose shards are borrowed
     source: str | None = None  # the one of its sources to borrow
     version: str | None = None  # of that dataset
     limit: Annotated[Positive | None, about("use only the first N records of each source")] = None
-    id: Annotated[str | None, about("a column whose value is kept with each document's origin")] = None
+    id: Annotated[str | None, about("a column to keep with each document's origin", "COLUMN")] = None
 
     # How files become records.
-    format: Annotated[Format | None, about("the files' format, where their names do not tell it")] = None
-    encoding: Annotated[str | None, about("the files' character encoding, where it is not Unicode")] = None
-    delimiter: Annotated[str | None, about("the character between the cells of a CSV file")] = None
-    quoting: Annotated[bool, about("whether quotes enclose the cells of a CSV or TSV file")] = True
+    format: Annotated[Format | None, about("where the files' names do not tell it")] = None
+    encoding: Annotated[str | None, about("character encoding, if it is not Unicode", "NAME")] = None
+    delimiter: Annotated[str | None, about("the character between CSV cells", "CHAR")] = None
+    quoting: Annotated[bool, about("whether quotes enclose CSV or TSV cells")] = True
     document_per: Annotated[Literal["file", "line", "paragraph"], about("how text files are divided")] = "file"
     max_record_size: Annotated[Positive, about("refuse a record larger than this (128MiB)")] = 128 * 2**20
 
     # How records become documents. Whatever is left open is recognised from the records.
-    transform: Annotated[str | None, about("module:function, from a record to a record, several or None")] = None
-    transform_args: Annotated[dict[str, Any], about("keyword arguments of the transform, as JSON")] = {}
-    transform_files: Annotated[tuple[str, ...], about("data files that the transform reads, to be watched")] = ()
+    transform: Annotated[str | None, about("a function from a record to any number of them", "MODULE:NAME")] = None
+    transform_args: Annotated[dict[str, Any], about("the transform's keyword arguments")] = {}
+    transform_files: Annotated[tuple[str, ...], about("files that it reads, to notice their changes", "FILE")] = ()
     kind: Annotated[KindName | None, about("the kind of data")] = None
-    text: Annotated[str | None, about("column or Jinja template of the text")] = None
-    prompt: Annotated[str | None, about("column or Jinja template of the prompt")] = None
-    completion: Annotated[str | None, about("column or Jinja template of the completion")] = None
-    messages: Annotated[str | None, about("column of a chat's messages")] = None
-    chosen: Annotated[str | None, about("column or Jinja template of a pair's better reply")] = None
-    rejected: Annotated[str | None, about("column or Jinja template of a pair's worse reply")] = None
-    input_ids: Annotated[str | None, about("column of ready token ids")] = None
-    labels: Annotated[str | None, about("column of ready labels, -100 where untrained")] = None
+    text: Annotated[str | None, about("the text: a column or a Jinja template", "COLUMN")] = None
+    prompt: Annotated[str | None, about("the prompt: a column or a template", "COLUMN")] = None
+    completion: Annotated[str | None, about("the completion: a column or a template", "COLUMN")] = None
+    messages: Annotated[str | None, about("a chat's messages", "COLUMN")] = None
+    chosen: Annotated[str | None, about("a pair's better reply: a column or a template", "COLUMN")] = None
+    rejected: Annotated[str | None, about("a pair's worse reply: a column or a template", "COLUMN")] = None
+    input_ids: Annotated[str | None, about("ready token ids", "COLUMN")] = None
+    labels: Annotated[str | None, about("ready labels, -100 where untrained", "COLUMN")] = None
     train_on: Annotated[TrainOn, about("what is trained")] = "replies"
-    chat_template: Annotated[str | None, about("a Jinja file, a template's text or name, or another model")] = None
-    template_args: Annotated[dict[str, Any], about("variables of the chat template, as JSON")] = {}
-    response_marker: Annotated[str | None, about("the text that opens a reply")] = None
-    instruction_marker: Annotated[str | None, about("the text that opens the turn after a reply")] = None
-    special_tokens: Annotated[
-        Literal["parse", "text"], about("whether text that spells a special token becomes that token")
-    ] = "parse"
+    chat_template: Annotated[str | None, about("a Jinja file, text or name, or another model", "TEMPLATE")] = None
+    template_args: Annotated[dict[str, Any], about("variables for the chat template")] = {}
+    response_marker: Annotated[str | None, about("the text that opens a reply", "TEXT")] = None
+    instruction_marker: Annotated[str | None, about("the text that opens the turn after a reply", "TEXT")] = None
+    special_tokens: Annotated[Literal["parse", "text"], about("how to read text that spells one")] = "parse"
     min_tokens: Annotated[Positive | None, about("skip documents of fewer tokens")] = None
     max_tokens: Annotated[Positive | None, about("skip documents of more tokens")] = None
-    truncate: Annotated[Positive | None, about("store only the first N tokens of each document")] = None
+    truncate: Annotated[Positive | None, about("store only each document's first N tokens")] = None
 
     # Which documents go where, by a hash of their tokens.
     validation: Annotated[Share, about("share of documents held out")] = 0.0
-    train: Annotated[Share | None, about("share of documents trained on, if not all the others")] = None
+    train: Annotated[Share | None, about("share trained on, if not all the others")] = None
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.paths, self.dataset, self.prepared))) != 1:
@@ -158,18 +155,18 @@ class PickledFunction(Struct, frozen=True):
 class Recipe(Settings, frozen=True, kw_only=True):
     """A whole run. In a recipe file the keys of `rows`, and defaults for all sources, stand at the top level."""
 
-    tokenizer: Annotated[Any, about("a hub name, a folder or a tokenizer.json")]
+    tokenizer: Annotated[Any, about("a hub name, a folder or a tokenizer.json", "NAME")]
     sources: tuple[Source, ...]
     rows: RowSettings = RowSettings()
-    end_token: Annotated[str | None, about("the token that ends a document, if not the tokenizer's own")] = None
-    add_special_tokens: Annotated[tuple[str, ...], about("tokens to add to the vocabulary")] = ()
-    engine: Annotated[Literal["fast", "reference"], about("`reference` uses the tokenizers library alone")] = "fast"
+    end_token: Annotated[str | None, about("what ends a document (the tokenizer's own)", "TOKEN")] = None
+    add_special_tokens: Annotated[tuple[str, ...], about("tokens to add to the vocabulary", "TOKEN")] = ()
+    engine: Annotated[Literal["fast", "reference"], about("reference is the tokenizers library alone")] = "fast"
     on_error: Annotated[Literal["stop", "skip"], about("what a bad record does")] = "stop"
-    max_bad_records: Annotated[Share | None, about("with --on-error skip, fail above this share of a source")] = None
+    max_bad_records: Annotated[Share | None, about("with --on-error skip, fail above this share")] = None
     unit_size: Annotated[int, Meta(ge=1, le=2**30), about("bytes of input in one shard (4MiB)")] = 4 * 2**20
-    dedupe: Annotated[Literal["exact", "near"] | None, about("drop train documents that repeat an earlier one")] = None
-    dedupe_threshold: Annotated[float, Meta(ge=0.5, le=1), about("the Jaccard similarity that is near (0.8)")] = 0.8
-    decontaminate: Annotated[tuple[Source, ...], about("drop train documents that hold an item of these files")] = ()
+    dedupe: Annotated[Literal["exact", "near"] | None, about("drop train documents that repeat earlier ones")] = None
+    dedupe_threshold: Annotated[float, Meta(ge=0.5, le=1), about("the Jaccard similarity that is near")] = 0.8
+    decontaminate: Annotated[tuple[Source, ...], about("drop train documents that hold these test items", "FILE")] = ()
     folder: str = ""  # where the recipe's transforms are found
     functions: dict[str, PickledFunction] = {}  # by the name of the source whose transform each one is
     warnings: dict[str, list[str]] = {}  # about how a source's settings were given, by its name

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prebake.order.arrays import offsets_of, run_of
+from prebake.places import without_folder
 from prebake.recipe.schema import Split
 from prebake.rows.printing import sides
 from prebake.store.drops import kept_documents
@@ -56,11 +57,12 @@ def excerpts(folder: Folder, tokenizer: bytes, sample: Sample, sources: int) -> 
         start, stop = reader.offsets(range(document, document + 1)).tolist()
         parts = sides({name: one.item() for name, one in reader.columns(range(document, document + 1)).items()})
         origin = origins_of(folder, sample.source, sample.source.shards.index(shards[place])).of(document)
+        named = without_folder(origin) if origin else None
         for name, part in parts:
             tokens = range(start, stop)[part]
             mask = reader.mask(tokens.start, tokens.stop)
             pieces = list(_pieces(tokenizer, reader, tokens.start, mask, max(room // len(parts), _FEWEST_TOKENS)))
-            found.append(Excerpt(split, len(mask), int(mask.sum()), pieces, origin.short if origin else None, name))
+            found.append(Excerpt(split, len(mask), int(mask.sum()), pieces, named, name))
     return found
 
 

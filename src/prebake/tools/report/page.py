@@ -9,6 +9,7 @@ import jinja2
 from prebake import __version__, files
 from prebake.errors import UsageError, printable
 from prebake.messages import words
+from prebake.places import without_folder
 from prebake.rows.stored import StoredDataset
 from prebake.store.folder import MANIFEST, REJECTS, TENSOR_FOLDERS, TOKENIZERS, WORK
 from prebake.tools.report.contents import gather
@@ -40,6 +41,7 @@ def render(contents: Mapping[str, Any]) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(number="{:,.0f}".format, percent=_percent, short=_short, words=words)
+    environment.filters["without_folder"] = without_folder
     return environment.get_template("page.html").render(contents, version=__version__)
 
 
