@@ -8,6 +8,7 @@ values, and never prebake's own source, the name of a class, or the wording of a
     settings_key, the files' names and sizes    ->  stream_fingerprint, which a state of streamed rows holds
 """
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -57,6 +58,7 @@ _SIGNING = re.compile(
     r"(?<=[?&])(x-(amz|goog)-[\w-]+|signature|expires|awsaccesskeyid|googleaccessid|key-pair-id|policy|sig|se|st)=[^&]*",
     re.IGNORECASE,
 )
+_HUB_COMMIT = re.compile(r'("hf://[^"@]+)@[0-9a-f]{40}/')
 
 Range = tuple[str, int, int]  # a file's address, and the first and the last byte plus one
 
@@ -106,7 +108,9 @@ def stated_json(settings: Settings) -> msgspec.Raw:
 
 def unsigned(value: Any) -> str:
     """JSON that stays the same when the addresses in it are signed anew."""
-    text = unsealed(canonical(value).decode(), lambda secret: json.dumps(secret, ensure_ascii=False)[1:-1])
+    if "://" not in (text := canonical(value).decode()):
+        return text
+    text = unsealed(text, lambda secret: json.dumps(secret, ensure_ascii=False)[1:-1])
     return re.sub(r'"(?i:https?)://[^"?]*\?[^"]*', lambda url: _SIGNING.sub("", url[0]), text)
 
 
@@ -189,7 +193,7 @@ def listing_key(source: Source) -> str:
 def receipt_key(reuse: str, unit_size: int, task: Any) -> str:
     """An edited file has another stamp, so its task has no receipt and is hashed again."""
     # A hub file's stamp names its content, so a commit that leaves the file alone keeps its receipt.
-    return key_of(reuse, unit_size, re.sub(r'("hf://[^"@]+)@[0-9a-f]{40}/', r"\1/", unsigned(task)))
+    return key_of(reuse, unit_size, _HUB_COMMIT.sub(r"\1/", unsigned(task)))
 
 
 def stream_inputs_key(sources: Sequence[str], recipe: Recipe, tasks: Any) -> str:
@@ -264,6 +268,7 @@ def stream_fingerprint(recipe: Recipe, settings: Sequence[str], ranges: Iterable
     return key_of(sources, recipe.unit_size, named)
 
 
+@functools.lru_cache(maxsize=1)  # the ranges of a file come one after another
 def _streamed_name(url: str) -> str:
     """A file's name as saved states hash it. After a space or a quote, that includes the rest of the query."""
     url = re.sub(r"(?<=://)[^/\s]*@", "", unsealed(url))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from prebake import files
-from prebake.build.claims import HelpersClaims, LeadersClaims
+from prebake.build.claims import HelpersClaims, LeadersClaims, claimed_together
 from prebake.build.executors import check_executor
 from prebake.build.heartbeat import beating
 from prebake.build.inputs import Inputs, find_inputs
@@ -33,6 +33,8 @@ from prebake.store.unfinished import forget_parts, mark_part_done, missing_parts
 
 @dataclass(frozen=True)
 class Outcome:
+    """What one call of `prepare` has done."""
+
     manifest: Manifest | None  # None from a part that was not the last
     shards_built: int
     shards_reused: int
@@ -44,6 +46,7 @@ class Outcome:
 def prepare(
     recipe: Recipe, output: str, *, workers: int | None = None, executor: str = "local", part: Part | None = None
 ) -> Outcome:
+    """Make `output` the finished dataset of this recipe, or with `part` build one share of it."""
     check_executor(executor, workers)
     inputs = find_inputs(recipe, output=output)
 
@@ -91,6 +94,14 @@ class Build:
     def _plan(self) -> Plan:
         return self.planned()
 
+    @cached_property
+    def _order(self) -> list[int]:
+        return building_order(self.inputs.recipe, self._plan.tasks)
+
+    @cached_property
+    def _together(self) -> dict[int, int]:
+        return claimed_together(self._plan.tasks, self._order)
+
     def _done_by_another(self) -> Outcome | None:
         found = find_finished(self.output, self.inputs.stamp)
         return _unchanged(found) if found and found.current else None
@@ -98,12 +109,11 @@ class Build:
     def _assist(self, leader: Lease) -> bool:
         """Build tasks for the machine that leads. False if there may be more to do later."""
         try:
-            claims = HelpersClaims(self.output, self._plan.key, lambda: not leader.is_free())
+            claims = HelpersClaims(self.output, self._plan.key, lambda: not leader.is_free(), self._together)
             if not claims.is_open():
                 return False
-            order = building_order(self.inputs.recipe, self._plan.tasks)
             with claims, self._queue() as queue:
-                if built := queue.assist(self._plan.tasks, order, claims):
+                if built := queue.assist(self._plan.tasks, self._order, claims):
                     say(f"Helped another machine with {built:,} of the shards in {files.display(self.output)}")
             return claims.exhausted
         except Rejected:
@@ -123,7 +133,7 @@ class Build:
 
     def _build_and_publish(self, plan: Plan, lease: Lease | None) -> Outcome:
         publish_outline(self.output, plan, self.part or WHOLE)
-        order = building_order(self.inputs.recipe, plan.tasks)
+        order = self._order
         with self._queue() as queue:
             if self.part:
                 share = {number: place for place, number in enumerate(share_of(plan.tasks, self.part))}
@@ -135,7 +145,7 @@ class Build:
                 covered = Receipts(Folder(self.output), plan.settings).cover(plan.tasks)
                 if not covered and missing_parts(self.output, plan.key, self.part.of):
                     return outcome
-            with LeadersClaims(self.output, plan.key) if lease else nullcontext() as claims:
+            with LeadersClaims(self.output, plan.key, self._together) if lease else nullcontext() as claims:
                 results = queue.build(plan.tasks, order=order, claims=claims)
             if queue.builder.settings is not plan.settings:  # the reference engine's receipts have other names
                 publish_outline(self.output, Plan(queue.builder.settings, plan.tasks), self.part or WHOLE)

@@ -16,7 +16,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from msgspec.structs import replace
 
 from prebake import sources
-from prebake.build.claims import Claims
+from prebake.build.claims import Claim, Claims
 from prebake.build.executors import start_executor
 from prebake.build.executors.base import with_locations
 from prebake.build.progress import Progress
@@ -30,12 +30,12 @@ from prebake.sources import Task
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_MOST_FED = 128  # so many files, each read by its own worker, go faster than through this one process
+_MOST_FED = 128  # large files that this process reads for the workers; with more, each worker reads its own
 _SEARCHED_SIZE = 2**28  # up to so much input, a bad record is reported only once it is known to be the first
 
 
 class TaskQueue:
-    """`listed` holds the files of each source, which workers on other machines must see too."""
+    """Has tasks built by workers. `listed` holds each source's files, which workers on other machines must see too."""
 
     def __init__(
         self, builder: UnitBuilder, executor: str, workers: int | None, listed: Sequence[Sequence[FileInfo]] = ()
@@ -102,12 +102,13 @@ class TaskQueue:
         drawn: deque[int] = deque()
 
         def started() -> Iterator[Future[list[BuiltUnit]]]:
-            for number, ours in claims.draw(numbers, lambda: self._failed) if claims else ((n, True) for n in numbers):
-                if not ours:
+            claimed = claims.draw(numbers, lambda: self._failed) if claims else ((n, Claim.OURS) for n in numbers)
+            for number, claim in claimed:
+                if claim is Claim.THEIRS:
                     self._progress.advance(tasks[number].size, 0)
                     continue
                 drawn.append(number)
-                if claims and (receipt := self.builder.receipts.read(tasks[number])) is not None:
+                if claim is Claim.LEFT and (receipt := self.builder.receipts.read(tasks[number])) is not None:
                     yield finished([replace(unit, reused=False) for unit in receipt])  # another machine has built it
                 else:
                     yield self._start_unbuilt(tasks[number], fair_share)
@@ -205,14 +206,15 @@ class TaskQueue:
             self._changed.notify_all()
 
     def _note_failure(self, future: Future[Any]) -> bool:
-        failed = future.cancelled() or future.exception() is not None
-        with self._changed:
-            self._failed |= failed
-            self._changed.notify_all()
+        if failed := future.cancelled() or future.exception() is not None:
+            with self._changed:
+                self._failed = True
+                self._changed.notify_all()
         return failed
 
 
 def finished(result: T) -> Future[T]:
+    """A future that has this result already."""
     future: Future[T] = Future()
     future.set_result(result)
     return future

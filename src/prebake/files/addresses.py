@@ -68,7 +68,7 @@ def is_web(url: str) -> bool:
 
 def is_fixed(url: str) -> bool:
     """Whether what lies at this address can never change, as on the hub at a commit."""
-    return re.match(r"hf://(?:[^/@]+/){0,2}[^/@]+@[0-9a-f]{40}(?:/|$)", url) is not None
+    return url.startswith("hf://") and re.match(r"hf://(?:[^/@]+/){0,2}[^/@]+@[0-9a-f]{40}(?:/|$)", url) is not None
 
 
 def without_query(url: str) -> str:
@@ -81,6 +81,8 @@ def redact(text: str) -> str:
 
     Any other text is taken for a message from another library, where an address can only be guessed to end at a space.
     """
+    if "://" not in text:
+        return text
     if not (address := parse(text)):
         return re.sub(r"(?<![a-zA-Z0-9+])[a-zA-Z][a-zA-Z0-9+]*://\S*", lambda word: redact(word[0]), text)
     place = address.place.partition(":")[0] + ":***" if address.has_broken_host else address.place

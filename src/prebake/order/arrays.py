@@ -1,6 +1,6 @@
 """Index arithmetic that packing, ordering and reading share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -23,6 +23,18 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 def run_of(offsets: Ints, numbers: Ints) -> Ints:
     """The run that holds each number, given the runs' offsets. Empty runs hold none."""
     return np.searchsorted(offsets, numbers, side="right") - 1
+
+
+def batches(sizes: Iterable[int], full_size: float, most_items: int) -> Iterator[slice]:
+    """Divide a list in order. A batch ends once the sizes of its items reach `full_size`, or it has `most_items`."""
+    start = stop = filled = 0
+    for stop, size in enumerate(sizes, 1):
+        filled += size
+        if filled >= full_size or stop - start == most_items:
+            yield slice(start, stop)
+            start, filled = stop, 0
+    if start < stop:
+        yield slice(start, stop)
 
 
 def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:

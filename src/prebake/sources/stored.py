@@ -53,7 +53,7 @@ def portable(file: FileInfo) -> FileInfo:
     A local stamp ends in the inode, which some shared file systems number anew on each machine, and a worker checks the
     stamp that the driver saw. The change time, which stays in, also tells of a file that was replaced.
     """
-    return file if files.is_remote(file.url) else file._replace(stamp=file.stamp.rpartition("-")[0])
+    return file if files.is_remote(file.url) else FileInfo(file.url, file.size, file.stamp.rpartition("-")[0])
 
 
 @contextmanager

@@ -36,6 +36,9 @@ class Task(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def size(self) -> int:
+        """Its bytes as stored."""
+        if len(self.ranges) == 1:  # a long plan asks this a million times
+            return self.ranges[0].stop - self.ranges[0].start
         return sum(span.stop - span.start for span in self.ranges)
 
 

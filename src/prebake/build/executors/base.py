@@ -30,8 +30,8 @@ def with_locations(call: Call[T], arguments: Iterable[object]) -> Call[T]:
 
     The hub limits that question, which every worker would otherwise ask about every file.
     """
-    shared = (span for task in arguments if isinstance(task, Task) for span in task.ranges if not span.whole)
-    locations = files.locate(file.url for span in shared for file in (span.file, span.index) if file)
+    shared = [span for task in arguments if isinstance(task, Task) for span in task.ranges if not span.whole]
+    locations = files.locate([file.url for span in shared for file in (span.file, span.index) if file])
     return partial(_call_at, locations, call) if locations else call
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
+import numpy as np
+
 from prebake import files
 from prebake.build.plan import Plan
 from prebake.build.queue import TaskQueue
@@ -26,6 +28,7 @@ class PoolBuilder:
         self._plan, self._queue, self._report, self._offers = plan, queue, report, offers
         folder, recipe = queue.builder.folder, plan.settings.recipe
         self._packer = PoolPacker(folder, folder.url, recipe, list(map(is_fine_tuning, recipe.sources)))
+        self._task_sources = np.array([task.source for task in plan.tasks], np.int64)
         self._walks: dict[tuple[Stream, int], InputWalk] = {}
         self._growth: dict[int, float] = {}  # by source, the most bytes of shard seen for a byte of input
         self._measured: set[int] = set()  # sources whose growth comes from large steps: small ones vary widely
@@ -42,7 +45,7 @@ class PoolBuilder:
 
         def started() -> Iterator[Future[Any]]:
             for name in names:
-                walk = InputWalk(self._plan, stream, name.strand, name.start, self._queue, lambda: None)
+                walk = InputWalk(self._plan, self._task_sources, stream, name, self._queue, lambda: None)
                 for step in walk.steps(stream.pool_size(name.strand, name.number)):
                     self._report(f"the shard for {step.describe()}")
                     yield step.start()
@@ -55,7 +58,7 @@ class PoolBuilder:
         walk = self._walks.pop((stream, name.strand), None)
         if walk is None or walk.cursor != name.start:
             seeking = "the units before the current pool of a long file"
-            walk = InputWalk(self._plan, stream, name.strand, name.start, self._queue, lambda: self._report(seeking))
+            walk = InputWalk(self._plan, self._task_sources, stream, name, self._queue, lambda: self._report(seeking))
         try:
             self._share(walk, stream, name, space)
             built = self._build(walk, stream, name, space)

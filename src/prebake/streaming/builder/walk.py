@@ -11,8 +11,9 @@ from prebake.build.queue import TaskQueue, finished
 from prebake.build.receipts import BuiltUnit
 from prebake.build.unit import UnitBuilder
 from prebake.errors import StorageError
+from prebake.order.arrays import Ints
 from prebake.sources import Task
-from prebake.streaming.protocol.pools import Cursor, Stream
+from prebake.streaming.protocol.pools import PoolName, Stream
 from prebake.streaming.protocol.walk import Walk
 
 
@@ -37,12 +38,21 @@ class _LongTask:
 
 
 class InputWalk(Walk[Step]):
-    """Long tasks stay open between pools, since they cannot be entered in the middle."""
+    """Walks the input from a pool's start on, and calls `alive` now and then while it reads past units.
+
+    Long tasks stay open between pools, since they cannot be entered in the middle.
+    """
 
     def __init__(
-        self, plan: Plan, stream: Stream, strand: int, start: Cursor, queue: TaskQueue, alive: Callable[[], None]
+        self,
+        plan: Plan,
+        task_sources: Ints,
+        stream: Stream,
+        name: PoolName,
+        queue: TaskQueue,
+        alive: Callable[[], None],
     ) -> None:
-        super().__init__([task.source for task in plan.tasks], stream, strand, start)
+        super().__init__(task_sources, stream, name)
         self._plan, self._queue, self._builder, self._alive = plan, queue, queue.builder, alive
         self._extents: dict[int, int] = {}
         self._long: dict[int, _LongTask] = {}

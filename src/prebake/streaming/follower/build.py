@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 
 from prebake import files
 from prebake.build.heartbeat import Heartbeat, read_heartbeat
@@ -14,6 +15,7 @@ from prebake.build.outline import Outline, read_outline
 from prebake.build.parts import owners
 from prebake.build.receipts import PARTIAL, RECEIPTS, Receipt, read_receipt
 from prebake.errors import DataError, PrebakeError, UsageError
+from prebake.order.arrays import Ints
 from prebake.runtime.rank import is_first_rank
 from prebake.store.folder import MANIFEST, Folder
 from prebake.store.unfinished import Started, read_started
@@ -35,6 +37,7 @@ class FollowedBuild:
     """Waits until the build has begun. `timeout` is for how many seconds it may give no sign of life."""
 
     outline: Outline
+    task_sources: Ints
 
     def __init__(self, folder: Folder, timeout: float) -> None:
         self.folder, self._timeout = folder, timeout
@@ -88,6 +91,7 @@ class FollowedBuild:
                 "it.\nStart all ranks anew. Give each version of the data that is followed a folder of its own."
             )
         self._owners = owners([task.size for task in outline.tasks], started.parts) if started.parts > 1 else []
+        self.task_sources = np.array([task.source for task in outline.tasks], np.int64)
         self.outline, self._started = outline, started
 
     @property

@@ -86,7 +86,7 @@ class ReceiptWalk(Walk[Found]):
     """Raises NotBuilt where the build has not come far enough. It cannot go on after that."""
 
     def __init__(self, receipts: FollowedReceipts, stream: Stream, name: PoolName) -> None:
-        super().__init__([task.source for task in receipts.build.outline.tasks], stream, name.strand, name.start)
+        super().__init__(receipts.build.task_sources, stream, name)
         self._receipts = receipts
 
     def _extent(self, task: int, following: list[int]) -> int:

@@ -59,7 +59,8 @@ class PoolPacker:
 
     def record(self, stream: Stream, pool: Pool, built: dict[int, list[BuiltUnit]]) -> None:
         """Add a new pool to the cache's ledger, and tell of what did not become rows."""
-        ledger = self._ledgers.setdefault(stream, CachedLedger(self._cache, stream))
+        if not (ledger := self._ledgers.get(stream)):
+            ledger = self._ledgers[stream] = CachedLedger(self._cache, stream)
         if (known := ledger.get(pool.name)) and known.entry == pool.entry:
             ledger.append(known)  # its earlier line may have been damaged since
             return

@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from prebake.build.order import epoch_order
-from prebake.streaming.protocol.pools import Cursor, Stream
+from prebake.order.arrays import Ints
+from prebake.streaming.protocol.pools import Cursor, PoolName, Stream
 
 S = TypeVar("S")
 
@@ -23,15 +24,15 @@ class _Lane:
 
 
 class Walk(ABC, Generic[S]):
-    """Goes on from a cursor in steps, each a short task or one unit of a long one.
+    """Goes on from a pool's start in steps, each a short task or one unit of a long one.
 
-    A builder's walk reads the input, and a follower's reads receipts. `sources` holds the source of every task.
+    A builder's walk reads the input, and a follower's reads receipts. `task_sources` holds each task's source.
     """
 
-    def __init__(self, sources: Sequence[int], stream: Stream, strand: int, start: Cursor) -> None:
-        self._stream, self._strand = stream, strand
-        self._tasks = np.flatnonzero(np.isin(sources, stream.strands[strand].sources))
-        self._enter(start)
+    def __init__(self, task_sources: Ints, stream: Stream, name: PoolName) -> None:
+        self._stream, self._strand = stream, name.strand
+        self._tasks = np.flatnonzero(np.isin(task_sources, stream.strands[name.strand].sources))
+        self._enter(name.start)
 
     @abstractmethod
     def _extent(self, task: int, following: list[int]) -> int:

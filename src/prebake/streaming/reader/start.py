@@ -1,6 +1,7 @@
 """From a recipe to a stream. Nothing is tokenized until a row is read."""
 
 import logging
+from collections import Counter
 from functools import partial
 
 from msgspec.structs import replace
@@ -98,9 +99,12 @@ def stream_of(recipe: Recipe, inputs_key: str) -> Stream:
 
 def _check_limit(limit: int, stream: Stream, plan: Plan) -> None:
     """Refuse now what would fail hours later. A shard is about as large as its input; the builder checks exactly."""
+    sizes: Counter[int] = Counter()
+    for task in plan.tasks:
+        sizes[task.source] += task.size
     one = following = 0  # a pool of every strand, and the largest that comes after one
     for number, strand in enumerate(stream.strands):
-        whole = sum(task.size for task in plan.tasks if task.source in strand.sources)
+        whole = sum(sizes[source] for source in strand.sources)
         pool = min(whole, max(stream.pool_size(number, GROWN), stream.unit_size))
         one, following = one + pool, max(following, min(pool, whole - pool))
     tokenizer = sum(map(len, plan.settings.tokenizer.files.values()))
