@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # A file's tests stay together, so that its servers and fixtures start once. tests/conftest.py gives the order.
 PYTEST := $(BIN)/pytest -q -n auto --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-all test-more-trainers environments lint
+.PHONY: demo docs test test-slow test-all test-more-trainers environments lint
 
 demo: $(VENV)/core.installed
 	$(BIN)/prebake prepare examples/recipe.yaml -o out/demo
@@ -21,6 +21,10 @@ demo: $(VENV)/core.installed
 	$(BIN)/prebake info out/demo --global-batch-size 2
 	@echo
 	$(BIN)/prebake show out/demo -n 4
+
+# A link to a missing page, file or heading is a warning, and any warning fails the build.
+docs: .venv-docs/installed
+	.venv-docs/bin/sphinx-build --quiet --fresh-env --nitpicky --fail-on-warning docs build/docs
 
 test: lint
 	$(PYTEST) -m "not slow"
@@ -50,6 +54,11 @@ $(VENV)/core.installed: pyproject.toml
 
 $(VENV)/test.installed: $(VENV)/core.installed
 	$(BIN)/pip $(INSTALL) --group test -e ".[hf,s3,gcs,http,ray]"
+	touch $@
+
+.venv-docs/installed: $(VENV)/core.installed
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(BIN)/pip --python $(@D) $(INSTALL) --group docs
 	touch $@
 
 # An environment that lists `torch` without a version gets links to the main one's, which pip takes as installed.

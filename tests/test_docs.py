@@ -14,7 +14,8 @@ from prebake.cli import COMMANDS, command_parser
 from prebake.recipe.load import TOP_KEYS
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NAVIGATION = ROOT / "docs/index.md"
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {NAVIGATION})]
 BLOCK = re.compile(r"^```(python|sh|\w+ file=\S+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 RUNNER = """
 import json, pathlib, subprocess, sys
@@ -60,6 +61,10 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_navigation_of_the_site_lists_every_page():
+    assert [page.name for page in PAGES[1:] if page.stem not in NAVIGATION.read_text().splitlines()] == []
 
 
 def test_every_recipe_key_is_in_the_reference():

@@ -1,0 +1,14 @@
+"""Sphinx builds the manual into a site with these settings. Run `make docs`."""
+
+project = html_title = "prebake"
+extensions = ["myst_parser"]
+myst_heading_anchors = 4  # the anchors that GitHub makes, so that one link works in both places
+highlight_language = "text"
+smartquotes = False  # it would turn the two hyphens of a flag into a dash
+
+html_theme = "furo"
+html_static_path = ["site.css"]
+html_css_files = ["site.css"]
+html_copy_source = False
+html_show_copyright = False
+html_use_index = False
