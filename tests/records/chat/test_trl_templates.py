@@ -1,4 +1,4 @@
-"""The templates that trl ships, against transformers and the tagged twins, as the tables in docs/chats.md state."""
+"""The templates that trl ships, against transformers and the tagged twins, as the tables in the manual state."""
 
 import copy
 import functools
@@ -55,9 +55,9 @@ CHATS = {
 }
 
 
-def table(heading):
+def table(page, heading):
     """The first cell of each row under a heading of the page, and the templates in its last."""
-    section = (ROOT / "docs/chats.md").read_text().split(f"### {heading}\n")[1].split("\n#")[0]
+    section = (ROOT / "docs" / page).read_text().split(f"## {heading}\n")[1].split("\n#")[0]
     rows = [line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| ")][1:]
     return {row[0].lower(): [name for group in row[-1].split(", ") for name in expand(group)] for row in rows}
 
@@ -67,9 +67,9 @@ def expand(group):
     return [first, *(first + suffix for suffix in suffixes)]
 
 
-MASKS = {name: outcome for outcome, names in table("Masks").items() for name in names}
+MASKS = {name: outcome for outcome, names in table("tried.md", "Masks").items() for name in names}
 GLM = [name for name in MASKS if name.startswith("glm")]
-LIMITS = table("Chats that a template cannot hold")
+LIMITS = table("chats.md", "Chats that a template cannot hold")
 
 # What a twin trains beyond prebake, or prebake beyond it, whitespace aside.
 DIFFERENCES = {
@@ -78,7 +78,7 @@ DIFFERENCES = {
     "closed thinking": "</think>",
     "own tags": "",
     "own tags, with the header": r"<\|start\|>assistant|<assistant>(<think>)?(Hm\d?)?(</think>)?",
-    "no twin": "",
+    "no reference": "",
     "reasoning": r"Hm\d?</think>",
 }
 
