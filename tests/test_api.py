@@ -50,7 +50,7 @@ SIGNATURES = {
         "flatten=False, prefetch=8, pin_memory=True, shift_labels=False, model=None, probe=True)"
     ),
     "torch.Loader.state_dict": "()",
-    "torch.Loader.load_state_dict": "(state, allow_changes=False)",
+    "torch.Loader.load_state_dict": "(state, *, allow_changes=False)",
     "torch.Loader.skip": "(steps)",
     "torch.Collator": "(rows, *, flatten=False, shift_labels=False, model=None, probe=True)",
     "torch.Batch.to": "(device, non_blocking=None)",

@@ -8,7 +8,7 @@ from prebake import files
 from prebake.build.objects import as_recipe, build_with_objects
 from prebake.recipe.load import RecipeLike, read_recipe
 from prebake.recipe.schema import Recipe, Split
-from prebake.recipe.values import parse_size
+from prebake.recipe.values import parse_cache_limit
 
 if TYPE_CHECKING:
     from prebake.rows.dataset import Dataset
@@ -20,10 +20,13 @@ Path = str | os.PathLike[str]
 def prepare(
     recipe: RecipeLike, out: Path, *, workers: int | None = None, executor: str = "local", **settings: Any
 ) -> "Dataset":
-    """Tokenize what is not yet in `out`, and open it. Safe to call from every rank at once.
+    """Tokenize what is not yet in the folder or bucket `out`, and open it. Safe to call from every rank at once.
 
     `recipe` is a YAML file, a dict, input paths, or records: a Hugging Face dataset, a table or dicts.
-    `settings` are top-level recipe keys, and override the recipe.
+    `settings` are top-level recipe keys, and override the recipe. `workers` is the number of cores to use, by default
+    all, and `executor` is "local" or "ray".
+
+    >>> data = prebake.prepare("data/*.jsonl", "out", tokenizer="openai-community/gpt2", validation=0.01)
     """
     from prebake.build.processes import head_start
 
@@ -57,10 +60,12 @@ def open(
 
     What is downloaded is kept in `cache`, which the ranks of a machine share, up to `cache_limit` bytes.
     `version` is what `Dataset.version` gave before a later `prepare` changed the dataset.
+
+    >>> data = prebake.open("s3://corpus/tokens", cache="/scratch/tokens", cache_limit="200GB")
     """
     from prebake.rows.dataset import Dataset
 
-    return Dataset(files.absolute(path), None if cache is None else files.absolute(cache), cache_limit, version)
+    return Dataset(path, cache, cache_limit, version)
 
 
 def stream(
@@ -74,17 +79,18 @@ def stream(
 ) -> "Rows":
     """Rows that a background builder tokenizes into the folder `cache`, just ahead of their readers.
 
-    `cache_limit` bounds that folder, and `workers` the builder's cores. `settings` are as for `prepare`.
+    `cache_limit` bounds that folder, and `workers` the builder's cores. `recipe` and `settings` are as for
+    `prepare`, and `split` is "train" or "validation". The rows have a length only if `num_rows` gives them one.
+
+    >>> rows = prebake.stream("recipe.yaml", "cache", num_rows=10**6, cache_limit="50GB")
     """
     from prebake.rows.rows import Rows
     from prebake.streaming.reader.start import start_stream
 
-    limit = None if cache_limit is None else parse_size(cache_limit, "cache_limit")
+    folder, limit = files.absolute(cache), parse_cache_limit(cache_limit)
     # As with a prepared dataset, the recipe's own num_rows is about training.
     settings = {"num_rows": None, **settings} if split == "validation" else settings
-    return Rows(
-        start_stream(load_recipe(recipe, settings, files.absolute(cache)), files.absolute(cache), split, limit, workers)
-    )
+    return Rows(start_stream(load_recipe(recipe, settings, folder), folder, split, limit, workers))
 
 
 def follow(
@@ -107,16 +113,18 @@ def follow(
     from prebake.rows.rows import Rows
     from prebake.streaming.follower.start import start_following
 
-    limit = None if cache_limit is None else parse_size(cache_limit, "cache_limit")
     settings = {"num_rows": None, **row_settings} if split == "validation" else row_settings
     folder = None if cache is None else files.absolute(cache)
-    return Rows(start_following(files.absolute(out), split, folder, limit, timeout, settings))
+    return Rows(start_following(files.absolute(out), split, folder, parse_cache_limit(cache_limit), timeout, settings))
 
 
 def load_recipe(
     recipe: RecipeLike, settings: Mapping[str, Any], output: str | None = None, *, from_python: bool = True
 ) -> Recipe:
-    """The checked recipe. The folder `output` keeps what the hub lists for it, and the records given `from_python`."""
+    """The checked recipe, from any of the forms that `prepare` takes, or from a data config of fms-hf-tuning.
+
+    The hub's listings are kept in the folder `output`. With `from_python`, records in memory are written there too.
+    """
     written, folder, place = read_recipe(as_recipe(recipe))
     if "sources" not in written and ("datasets" in written or "dataprocessor" in written):
         from prebake.fms.translate import translate

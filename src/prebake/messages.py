@@ -58,6 +58,7 @@ WITHOUT_TEMPLATE = "prompt and completion joined without the tokenizer's chat te
 CHOSEN_LONGER = "the chosen side is longer"
 CHOSEN_NOT_LONGER = "the chosen side is not longer"
 DESIRABLE = "labelled true"
+EMPTY_QUESTION = "a reply follows an empty question"
 UNDESIRABLE = "labelled false"
 JUDGED_WITHOUT_TEMPLATE = "prompt and replies joined without the tokenizer's chat template"
 OTHER_PROMPTS = "the sides of a pair differ before their replies"
@@ -98,6 +99,8 @@ ADVICE = {
     "or pass --kind feedback for KTO.",
     JUDGED_WITHOUT_TEMPLATE: "A chat model expects that template: pass --chat-template default to use it. To keep "
     "plain text, lay the prompt out with a template, as in --prompt '{{{{ prompt }}}}'.",
+    EMPTY_QUESTION: "These records are kept, and teach the model replies that nothing asked for. Check the "
+    "prompt's column, or drop them in a transform.",
     OTHER_PROMPTS: "Each reply is trained after its own prompt, which DPO does not expect. Check these records.",
     WITHOUT_TEMPLATE: "A chat model expects that template: to make chats of the records, pass --kind alpaca. To keep "
     "them as plain text, lay the prompt out with a template, as in --prompt '{{{{ prompt }}}}'.",

@@ -287,3 +287,12 @@ def test_pairs_are_dropped_whole_and_not_for_their_system_prompt(tmp_path):
     data = prebake.prepare([pairs[3], *pairs], tmp_path, tokenizer=SMOL, dedupe="near", workers=1)
     assert [document.origin.line for document in data.documents()] == [1, 2, 3, 4, *range(6, 22)]
     assert len(data.rows()) == 20
+
+
+def test_a_source_of_nothing_but_duplicates_is_not_called_too_long(tmp_path):
+    paths = {name: write_jsonl(tmp_path / f"{name}.jsonl", ["The tide is out."]) for name in ("first", "copy")}
+    recipe = {"sources": [{"name": name, "paths": [path]} for name, path in paths.items()]}
+    data = prebake.prepare(recipe, tmp_path / "out", dedupe="exact", **SMALL)
+    with pytest.raises(prebake.DataError, match=r'(?s)"copy" is empty.*dedupe or decontaminate dropped all'):
+        data.rows()
+    assert len(data.rows(weights={"first": 1, "copy": 0})) == 1

@@ -46,6 +46,7 @@ def test_a_source_overrides_the_top_level_and_a_flag_overrides_both(tmp_path):
         ("tokenizer: t\npaths: [a]", "paths belong to a source"),
         ("tokenizer: t\nsources: [{paths: [a], seq_len: 8}]", "Move it to the top level"),
         ("tokenizer: t\nsources:\n- paths: [a]\n  response_marker: ### A:", "line 4: response_marker has no value"),
+        ("tokenizer: t\nsources:\n- paths: [a]\n  chosen: ## {{ a }}", "line 4: chosen has no value"),
         ("tokenizer: t\nsources: a.jsonl", "sources must be a list"),
         ("tokenizer: t\nsources: [{name: a}]", "needs paths"),
         ("tokenizer: t\nsources: [{name: a, paths: [a]}, {name: a, paths: [b]}]", 'two sources are named "a"'),

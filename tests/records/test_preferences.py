@@ -180,11 +180,36 @@ def test_a_pair_is_skipped_and_cut_as_one(prepare):
     assert reference(GPT2).decode(row["labels"][row["labels"] >= 0].tolist(), False) == f" one two three no{END}"
     info = whole.info(seq_len=4)
     assert (info["cut_documents"], info["dropped_documents"], info["split_documents"], info["padding"]) == (1, 2, 0, 0)
+    assert info["equal_pairs"] == info["sources"]["data"]["equal_pairs"] == 1
+    assert any("1 pairs whose sides are equal in their first 4 tokens" in warning for warning in info["warnings"])
+    assert "equal_pairs" not in whole.info()
     assert whole.info(seq_len=4, overlong="drop")["rows"] == 0
+    with pytest.raises(prebake.DataError, match=r"were dropped\. Raise seq_len\.$"):  # pairs refuse overlong: split
+        whole.rows(seq_len=4, overlong="drop")
     with pytest.raises(prebake.DataError, match=r"line 1.*7 tokens"):
         whole.rows(seq_len=4, overlong="error")
     with pytest.raises(prebake.UsageError, match="row of its own"):
         whole.rows(packing="concat")
+
+
+def test_an_empty_question_is_kept_with_a_warning(tmp_path):
+    empty = {
+        "text": pair(" ", "Low.", "No."),
+        "null": pair(None, "Low.", "No."),
+        "text before chats": pair("", [LOW], [NO]),
+        "last turn": pair([*ASKED[:2], say("user", "")], [LOW], [NO]),
+        "both chats": {"chosen": [say("user", " "), LOW], "rejected": [say("user", " "), NO]},
+        "instruction": {"instruction": "", "input": "", "chosen": "Low.", "rejected": "No."},
+    }
+    asked = {**LAYOUTS, "input alone": {"instruction": "", "input": "Tide?", "chosen": "Low.", "rejected": "No."}}
+    assert of_each(tmp_path, empty | asked).keys() == (empty | asked).keys()
+    warnings = prebake.open(tmp_path / "out").info()["warnings"]
+    assert [warning.split('"')[1] for warning in warnings if "empty question" in warning] == list(empty)
+
+
+def test_a_lone_pair_whose_prompts_differ_leaves_a_dataset_that_opens(tmp_path):
+    of_each(tmp_path, {"data": {"chosen": [say("user", "Tide?"), LOW], "rejected": [say("user", "Wind?"), NO]}})
+    assert any("differ before their replies (once)" in one for one in prebake.open(tmp_path / "out").info()["warnings"])
 
 
 def test_what_no_trainer_takes_is_refused(tmp_path, prepare):

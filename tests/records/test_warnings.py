@@ -15,6 +15,12 @@ CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_e
     [
         (PAIR | {"context": "Noon."}, {}, 'without "context"', {"prompt": "question"}),
         (PAIR, {"prompt": r"{{ question }}\n"}, "backslash", {"prompt": r"{{ question ~ '\n' }}"}),
+        (
+            {"prompt": "Tide?", "chosen": " Low.", "rejected": " No."},
+            {"chosen": r"\n{{ chosen }}"},
+            "chosen holds a backslash",
+            {"chosen": "\n{{ chosen }}"},
+        ),
         (PAIR, {"chat_template": CHATML}, "--kind alpaca", {"chat_template": CHATML, "kind": "alpaca"}),
         (
             CHAT,

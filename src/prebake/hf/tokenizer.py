@@ -3,10 +3,11 @@
 import logging
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from transformers import AddedToken
 
 from prebake.records.serving import ServedTokenizer
 from prebake.tokenizer.finding import MAIN
+from prebake.tokenizer.library import LibraryTokenizer
 
 _TEXTS = (
     "Hello, world!",
@@ -20,7 +21,10 @@ _TEXTS = (
 
 
 def hand_over(served: ServedTokenizer, model: Any, processing_class: Any, aloud: bool) -> None:
-    """Change the two objects that a Trainer saves, so that checkpoints, `save_model` and the hub all get the change."""
+    """Give the model the data's stop tokens, and the Trainer's tokenizer its added tokens and chat template.
+
+    Checkpoints, `save_model` and the hub then all get them. With `aloud`, each change is logged.
+    """
     if generation := getattr(model, "generation_config", None):
         generation.eos_token_id = served.stop_ids_with(generation.eos_token_id)
         generation._from_model_config = False  # noqa: SLF001  (or transformers may go back to the model's config)
@@ -61,15 +65,13 @@ def warn_of_tokenizer(served: ServedTokenizer, processing_class: Any) -> None:
     theirs = getattr(processing_class, "tokenizer", processing_class)
     if not hasattr(theirs, "encode"):
         return
-    ours = Tokenizer.from_buffer(served.spec.files[MAIN])
-    ours.no_truncation()
-    ours.no_padding()
+    ours = LibraryTokenizer(served.spec.files[MAIN])
     added = dict.fromkeys(
         [*(token.content for token in served.spec.added), *getattr(theirs, "get_added_vocab", dict)()]
     )
     for texts in (_TEXTS, [*added, *(f"a{token} b\n{token}c" for token in added)]):
         for text in texts:
-            stored = ours.encode(text, add_special_tokens=False).ids
+            stored = ours.ids(text)
             if (given := list(theirs.encode(text, add_special_tokens=False))) != stored:
                 logging.getLogger("prebake").warning(
                     f"The trainer's tokenizer disagrees with that of the data, {served.spec.name}: for {text!r} it "

@@ -27,7 +27,6 @@ _TEST_SET_KEYS = (
     *("name", "paths", "dataset", "config", "split", "revision", "limit", "format", "encoding", "delimiter", "quoting"),
     *("document_per", "max_record_size", "text", "prompt", "messages"),
 )
-_TEXT_KEYS = ("text", "prompt", "completion", "response_marker", "instruction_marker")
 
 
 def is_recipe_file(path: str) -> bool:
@@ -55,13 +54,18 @@ def read_recipe(recipe: RecipeLike) -> tuple[dict[str, Any], str, str]:
             f"{files.censored(recipes[0])} is a recipe, and cannot stand beside other inputs. "
             "List them under its sources."
         )
+    from prebake.recipe.yaml_file import read_yaml  # a run without a recipe file does not wait for PyYAML
+
     path = files.absolute(paths[0])
     folder = os.getcwd() if files.is_remote(path) else os.path.dirname(path)
-    return _read_yaml(path), folder, files.display(path)
+    return read_yaml(path), folder, files.display(path)
 
 
 def build_recipe(written: Mapping[str, Any], folder: str, place: str, overrides: Mapping[str, Any]) -> Recipe:
-    """Check a recipe. An override wins over the top level and over every source, and its paths start here."""
+    """Check a recipe as `read_recipe` gave it, and fill in its defaults.
+
+    An override wins over the top level and over every source. Its relative paths start at the working directory.
+    """
     if "paths" in written:
         raise UsageError(f"{place}: paths belong to a source, as in\n  sources:\n    - paths: [data/*.jsonl]")
     check_keys(written, (*TOP_KEYS, "sources"), place)
@@ -111,7 +115,7 @@ def build_recipe(written: Mapping[str, Any], folder: str, place: str, overrides:
 
 
 def _test_sets(given: Any, folder: str, place: str) -> list[Source]:
-    """Each is a path, or has the keys of a source."""
+    """The value of `decontaminate` as sources. Each item is a path, or has some of the keys of a source."""
     test_sets = []
     for item in given if isinstance(given, list | tuple) else [given] * (given is not None):
         if not isinstance(item, str | os.PathLike | Mapping) or (isinstance(item, Mapping) and "records" in item):
@@ -143,7 +147,7 @@ def _names_for(test_set: Source) -> list[str]:
 
 
 def _json_recipe(path: str) -> dict[str, Any] | None:
-    """A .json file is input, unless it is a small object that lists datasets and their data_paths."""
+    """The fms-hf-tuning data config in a .json file, or None if the file is ordinary input."""
     if not files.unsealed(path).lower().endswith(".json"):
         return None
     try:
@@ -152,57 +156,6 @@ def _json_recipe(path: str) -> dict[str, Any] | None:
     except (FileNotFoundError, StorageError, ValueError, RecursionError):  # reading it as input will say what is wrong
         return None
     return written if isinstance(written, dict) and "datasets" in written else None
-
-
-def _read_yaml(path: str) -> dict[str, Any]:
-    import yaml
-
-    from prebake.recipe.aliases import TooManyAliases, load_yaml
-
-    class Loader(yaml.SafeLoader):
-        def flatten_mapping(self, node: yaml.MappingNode) -> None:
-            """YAML would silently keep the last of two equal keys."""
-            keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-            if node not in checked and (twice := [key for key in keys if keys[key] > 1]):
-                place = f"{files.display(path)}, line {node.start_mark.line + 1}"
-                raise UsageError(f'{place}: the key "{files.censored(twice[0])}" is given twice. Keep one.')
-            for key, value in node.value:
-                if key.value in _TEXT_KEYS and value.value == "" and not value.style:
-                    place = f"{files.display(path)}, line {key.start_mark.line + 1}"
-                    raise UsageError(f"{place}: {key.value} has no value. Put quotes around one that starts with #.")
-            checked.add(node)  # merging other mappings into it may well repeat keys
-            super().flatten_mapping(node)
-
-    checked: set[yaml.MappingNode] = set()
-    text = b""
-    try:
-        written = load_yaml(text := files.read(path), Loader)
-    except UsageError:
-        raise
-    except FileNotFoundError:
-        raise UsageError(f"{files.display(path)}: no such recipe file. Check the path.") from None
-    except TooManyAliases as error:
-        raise UsageError(
-            f"{files.display(path)} is refused: {error}.\nPut settings that all sources share at the top level."
-        ) from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UsageError(f"{files.display(path)} is not valid YAML: {_yaml_fault(error, text)}") from None
-    if not isinstance(written, dict):
-        raise UsageError(f"{files.display(path)} is not a recipe: it needs the keys tokenizer and sources.")
-    return written
-
-
-def _yaml_fault(error: Exception, text: bytes) -> str:
-    """The cause and the way out. YAML's own words quote the file, so they are left out where that shows a secret."""
-    marks = [mark for name in ("context_mark", "problem_mark") if (mark := getattr(error, name, None))]
-    lines = text.replace(b"\0", b"").decode(errors="replace").splitlines()  # UTF-16 has the zeros
-    quoted = [line for mark in marks for line in lines[mark.line : mark.line + 1]] if marks else lines
-    if any({"@", "?"} & set(line.partition("://")[2]) for line in quoted):
-        where = f"see line {marks[-1].line + 1}, column {marks[-1].column + 1}" if marks else "a value cannot be read"
-        return f"{where}. The text is not shown, as an address in it may hold a secret.\nPut each address in quotes."
-    cause = str(error).replace('in "<byte string>", ', "")
-    way_out = "Indent with spaces" if "'\\t'" in cause else "Put quotes around a value that holds { or : or *"
-    return f"{cause}\n{way_out}."
 
 
 def _only(values: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:

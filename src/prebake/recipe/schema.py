@@ -16,6 +16,8 @@ Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "meg
 Positive = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 JUDGED_KINDS = ("preference", "feedback")  # a row of these holds one example, whatever the packing
+TEXT_KEYS = ("text", "prompt", "completion", "chosen", "rejected")  # each holds a column's name or a template
+MARKER_KEYS = ("response_marker", "instruction_marker")
 SPLITS: tuple[Split, ...] = ("train", "validation")
 
 

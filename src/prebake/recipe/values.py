@@ -25,12 +25,16 @@ _TYPES = {
 
 
 def parse_size(size: int | float | str, name: str) -> int:
-    """Bytes from 1000, "20GB" or "1.5 GiB"."""
+    """The bytes that a size such as 1000, "20GB" or "1.5 GiB" stands for. `name` is the setting's, for errors."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i)?)?b?", str(size).strip().lower())
     if not match or not float(match[1]):
         raise UsageError(f"{name} is {display_value(size)}, which is not a size. Write it like 500MB, 20GB or 8MiB.")
     base = 1024 if match[3] else 1000
     return int(float(match[1]) * base ** " kmgt".index(match[2] or " "))
+
+
+def parse_cache_limit(limit: int | str | None) -> int | None:
+    return None if limit is None else parse_size(limit, "cache_limit")
 
 
 def positive_integer(value: Any, name: str) -> int:
@@ -54,6 +58,7 @@ def check_keys(values: Mapping[str, Any], known: tuple[str, ...], place: str) ->
 
 
 def convert(values: Mapping[str, Any], schema: type[S], place: str) -> S:
+    """The `values` as checked settings of this `schema`. An error begins with the `place`, such as a file's name."""
     check_keys(values, schema.__struct_fields__, place)
     plain = {key: _plain(key, value) for key, value in values.items()}
     if "stages" in plain:
@@ -94,6 +99,7 @@ def choices(annotation: Any) -> tuple[str, ...]:
 
 
 def with_row_settings(defaults: RowSettings, changes: Mapping[str, Any]) -> RowSettings:
+    """The `defaults` with these `changes`, checked."""
     kept = msgspec.structs.asdict(defaults)
     # What the caller asks for now wins over a default that cannot stand beside it.
     if changes.get("packing", "concat") != "concat":
@@ -135,6 +141,7 @@ def _count(value: Any) -> Any:
 
 
 def _plain(key: str, value: Any) -> Any:
+    """A value in the form that the schema takes, where people may also write it in another."""
     if key in ("add_special_tokens", "validation_paths") and (value is None or isinstance(value, str)):
         return [value] if value else []
     if key in SIZE_KEYS and value is not None:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from prebake.errors import BadRecord, UsageError
 from prebake.messages import DROPPED
-from prebake.recipe.schema import JUDGED_KINDS, KindName, Source
+from prebake.recipe.schema import JUDGED_KINDS, TEXT_KEYS, KindName, Source
 from prebake.records import columns
 from prebake.records.columns import Record, fold, quoted_names
 from prebake.records.fields import Field, is_template
@@ -42,7 +42,7 @@ def recognise(
 ) -> Source:
     """The source with its kind and columns filled in. `warn` is told of settings that are probably not meant."""
     kinds = _allowed_kinds(source)
-    for name in ("text", "prompt", "completion", "chosen", "rejected"):
+    for name in TEXT_KEYS:
         if setting := getattr(source, name):
             Field(setting, name, {}, source.max_record_size)  # a mistake in a template is no fault of a record
     records = list(itertools.islice(_transformed(source, sample, spec, code), _ENOUGH))
@@ -69,6 +69,7 @@ def recognise(
 
 
 def _allowed_kinds(source: Source) -> list[KindName]:
+    """The kinds that the source's settings leave open, such as only pairs once it names a `chosen` column."""
     naming = {name for kind in KINDS.values() for name in kind.settings}
     given = [name for name in source.__struct_fields__ if name in naming and getattr(source, name)]
     if source.kind and source.kind not in JUDGED_KINDS and (source.completion or source.messages):
@@ -111,7 +112,7 @@ def _transformed(
 
 
 def _first_fit(source: Source, kinds: list[KindName], records: list[Record]) -> Source:
-    """Go by the first record that fits, so that a stray one at the top is reported in its place like any other."""
+    """Recognise the first record that fits a kind. A stray one at the top is then a bad record like any other."""
     failures = []
     for record in records:
         try:
@@ -144,6 +145,7 @@ def _filled(record: Record, records: list[Record]) -> Record:
 
 
 def _fit(source: Source, kinds: list[KindName], record: Record) -> Source:
+    """The source with the first of these `kinds` that the record fits, and its columns. Raises BadRecord if none."""
     names = columns.spellings(record)
     judging = Candidate(record, names, source, kinds)
     for name in (name for name in kinds if name in JUDGED_KINDS):
@@ -166,6 +168,10 @@ def _fit(source: Source, kinds: list[KindName], record: Record) -> Source:
                 raise _single_message()
             _check_columns(found, source, record)
             return found
+    raise _unrecognised(record, kinds)
+
+
+def _unrecognised(record: Record, kinds: list[KindName]) -> BadRecord:
     way_out = _NAME_THEM
     nested = [key for key, value in record.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if any(isinstance(value, list) and value and isinstance(value[0], int) for value in record.values()):
@@ -175,7 +181,7 @@ def _fit(source: Source, kinds: list[KindName], record: Record) -> Source:
     wanted = (
         "the kind of data" if len(kinds) > 1 else f"which columns hold the {' and '.join(KINDS[kinds[0]].settings)}"
     )
-    raise BadRecord(f"cannot tell {wanted}; this record has {quoted_names(record)}", way_out)
+    return BadRecord(f"cannot tell {wanted}; this record has {quoted_names(record)}", way_out)
 
 
 def _has_a_role(record: Record) -> bool:

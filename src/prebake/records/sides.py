@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from prebake.records.columns import ROLES, as_list, fold, holds_messages, optional
+from prebake.records.columns import ROLES, as_list, fold, holds_messages, is_blank, optional
 
 Messages = list[Any]
 
@@ -36,6 +36,17 @@ def role_of(message: Any) -> str | None:
 def is_whole_chat(side: Messages) -> bool:
     """Whether a side begins with a prompt of its own, rather than with the reply."""
     return role_of(side[0]) in ("system", "developer", "user")
+
+
+def is_empty(value: Any) -> bool:
+    """Whether a prompt or a reply is null, an empty list, or text of nothing but whitespace."""
+    return is_blank(value) or (isinstance(value, str) and value.isspace())
+
+
+def has_question(prompt: Messages) -> bool:
+    """Whether the user has a turn in this prompt, and says something in the last one."""
+    question: Any = next((message for message in reversed(prompt) if role_of(message) == "user"), {})
+    return any(not is_empty(optional(question, key)) for key in ("content", "value", "text", "parts"))
 
 
 def at_last_question(chat: Messages) -> tuple[Messages, Messages]:

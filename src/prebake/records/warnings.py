@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from prebake.recipe.schema import Source
+from prebake.recipe.schema import MARKER_KEYS, TEXT_KEYS, Source
 from prebake.records.columns import Record, fold, is_blank, quoted_names
 from prebake.records.fields import is_template
 from prebake.tokenizer.spec import TokenizerSpec
@@ -16,19 +16,19 @@ _PARTS_OF_PROMPTS = frozenset(
 def setting_warnings(
     given: Source, found: Source, records: list[Record], spec: TokenizerSpec, chats: bool
 ) -> list[str]:
-    """`found` is the source as recognised, and `chats` says whether it goes through a chat template."""
+    """The warnings about a source as it was `given` and as it was `found`. `chats` says if it uses a chat template."""
     warnings = list(_unread_escapes(given))
     if chats:
         warnings += _unread_arguments(given, spec)
     elif found.kind == "completion":
-        warnings += _beside_a_pair(given, found, records)
+        warnings += _unused_by_completions(given, found, records)
     if not chats and found.kind != "tokens":
         warnings += _start_token_in_dispute(spec)
     return warnings
 
 
 def _unread_escapes(source: Source) -> Iterator[str]:
-    for name in ("text", "prompt", "completion", "response_marker", "instruction_marker"):
+    for name in (*TEXT_KEYS, *MARKER_KEYS):
         literal = re.sub(r"\{\{.*?\}\}|\{%.*?%\}", "", getattr(source, name) or "")
         if "\\n" in literal and "\n" not in literal:
             yield (
@@ -60,7 +60,7 @@ def _start_token_in_dispute(spec: TokenizerSpec) -> Iterator[str]:
         )
 
 
-def _beside_a_pair(given: Source, found: Source, records: list[Record]) -> Iterator[str]:
+def _unused_by_completions(given: Source, found: Source, records: list[Record]) -> Iterator[str]:
     filled = {key: None for record in records for key, value in record.items() if not is_blank(value)}
     unused = [key for key in filled if fold(key) in _PARTS_OF_PROMPTS and key not in (found.prompt, found.completion)]
     if unused and not given.prompt:

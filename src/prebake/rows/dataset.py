@@ -8,10 +8,11 @@ from typing import Any
 from prebake import files
 from prebake.errors import DataError, UsageError, suggestion
 from prebake.recipe.schema import SPLITS, Split
-from prebake.recipe.values import parse_size
+from prebake.recipe.values import parse_cache_limit
 from prebake.rows.changes.saved import weighted_names
 from prebake.rows.documents import Document, DocumentList
 from prebake.rows.info import count_pass, describe_pass
+from prebake.rows.order import judged_kind
 from prebake.rows.prepared import PreparedOrder
 from prebake.rows.rows import Rows
 from prebake.rows.stored import StoredDataset
@@ -36,7 +37,7 @@ class Dataset:
         version: str | None = None,
     ) -> None:
         url = files.absolute(url)
-        limit = None if cache_limit is None else parse_size(cache_limit, "cache_limit")
+        limit = parse_cache_limit(cache_limit)
         self._stored = _opened(url, read_version(url, version), files.absolute(cache) if cache else None, limit)
 
     def __repr__(self) -> str:
@@ -50,7 +51,12 @@ class Dataset:
     def info(
         self, global_batch_size: int | None = None, *, weights: Mapping[str, float] | None = None, **row_settings: Any
     ) -> dict[str, Any]:
-        """Counts of the train rows at these settings, with those of the validation split under "validation"."""
+        """Exact counts of the train rows, with those of the validation split under "validation". No token is read.
+
+        With a `global_batch_size`, steps are counted too. `weights` and `row_settings` are as for `rows`.
+
+        >>> data.info(256, seq_len=4096)["steps"]
+        """
         sources = self._stored.manifest.sources
         info = self._stored.order("train", sources, self._stored.weights(weights), row_settings).info(global_batch_size)
         held_out = list(map(count_pass, self._stored.order("validation", sources, None, row_settings).layouts))
@@ -60,7 +66,10 @@ class Dataset:
         return {**info, "validation": describe_pass(held_out, seq_len)}
 
     def documents(self, source: str | None = None, split: Split = "train") -> Sequence[Document]:
-        """The documents of one source or of all, in input order."""
+        """The documents of a `split`, unpacked and in input order: those of one `source`, or else of all.
+
+        >>> print(data.documents("chat", "validation")[0])
+        """
         return DocumentList(self._stored, self._stored.sources(source), _checked(split))
 
     def rows(
@@ -70,7 +79,13 @@ class Dataset:
         weights: Mapping[str, float] | None = None,
         **row_settings: Any,
     ) -> Rows:
-        """Packed rows in their final order. Settings that are not given are the recipe's."""
+        """The packed rows of a `split`, in their final order: those of one `source`, or else the mix of all.
+
+        `weights` gives each source's share by its name, and `row_settings` are keys such as `seq_len` and `seed`.
+        Whatever is not given is the recipe's. Nothing is tokenized again.
+
+        >>> rows = data.rows(weights={"web": 9, "math": 1}, seq_len=4096, epochs=2)
+        """
         if weights is not None and source is not None:
             raise UsageError("Pass source to read one source, or weights to mix several, not both.")
         mix = self._stored.weights(weights) if _checked(split) == "train" and source is None else None
@@ -102,14 +117,10 @@ class Dataset:
         if order.split == "validation":
             if not order.length:
                 names = ", ".join(f'"{source.name}"' for source in order.sources)
-                dropped = any(layout.shards for layout in order.layouts)
+                way_out = "Prepare it with a larger share held out, such as --validation 0.01."
                 raise DataError(
                     f"{files.display(self._stored.folder.url)} has no validation rows in {names}.\n"
-                    + (
-                        _ALL_DROPPED
-                        if dropped
-                        else "Prepare it with a larger share held out, such as --validation 0.01."
-                    )
+                    + (_all_too_long(order) if any(layout.shards for layout in order.layouts) else way_out)
                 )
             return
         for source, layout in zip(order.sources, order.layouts, strict=True):
@@ -120,9 +131,14 @@ class Dataset:
                 logging.getLogger("prebake").warning(f'Source "{source.name}" gives validation rows only.')
                 continue
             way_out = "Check its paths, its skips in prebake info and the share held out, or give it a weight of 0."
-            raise DataError(
-                f'Source "{source.name}" is empty: it has no train rows.\n{_ALL_DROPPED if layout.shards else way_out}'
-            )
+            if layout.stored["documents"]:
+                way_out = _all_too_long(order)
+            elif layout.shards:
+                way_out = (
+                    "dedupe or decontaminate dropped all its documents; prebake show --dropped says why. "
+                    "Remove it from the recipe, or give it a weight of 0."
+                )
+            raise DataError(f'Source "{source.name}" is empty: it has no train rows.\n{way_out}')
 
 
 def stored_of(data: Dataset) -> StoredDataset:
@@ -142,7 +158,9 @@ def _opened(url: str, manifest: Manifest, cache: str | None = None, limit: int |
     return StoredDataset(Folder(url, ChunkCache(cache, limit) if remote else None), manifest)
 
 
-_ALL_DROPPED = "All its documents are too long for a row, and were dropped. Raise seq_len, or set overlong to split."
+def _all_too_long(order: PreparedOrder) -> str:
+    other_way = "" if judged_kind(order) else ", or set overlong to split"
+    return f"All its documents are too long for a row, and were dropped. Raise seq_len{other_way}."
 
 
 def _checked(split: Split) -> Split:

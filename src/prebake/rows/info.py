@@ -43,7 +43,7 @@ class StageCounts(NamedTuple):
 
 
 def count_stages(schedule: Schedule, length: int) -> list[StageCounts]:
-    """The stages that the first so many rows reach."""
+    """The counts of each stage that begins within the first `length` rows."""
     counted = []
     for phase in schedule.phases(length):
         stop = min(length, phase.stop or length)
@@ -55,20 +55,22 @@ def count_pass(layout: Layout) -> dict[str, int]:
     """The counts of one pass over a layout's rows. Those of several layouts can be added up."""
     packed = {"row_tokens": layout.counts["tokens"], "row_trained_tokens": layout.counts["trained_tokens"]}
     packed["judged_rows"] = layout.counts["judged_rows"]  # their batches are as long as they need, so have no padding
+    if equal_pairs := layout.counts["equal_pairs"]:  # among the dropped documents
+        packed["equal_pairs"] = equal_pairs
     return {**layout.stored, "rows": layout.rows, **packed, **{name: layout.counts[name] for name in _CUTS}}
 
 
 def describe_pass(passes: Iterable[Mapping[str, int]], seq_len: int) -> dict[str, Any]:
-    """One pass over some sources, as users see it."""
+    """The counts that `info` gives for one pass over some sources. Each of the `passes` is from `count_pass`."""
     counts: Counter[str] = Counter()
     for one in passes:
         counts.update(one)
+    padded = counts["rows"] and not counts["judged_rows"]
     return {
         **{name: counts[name] for name in ("documents", "tokens", "trained_tokens", "rows")},
-        "padding": 1 - counts["row_tokens"] / (counts["rows"] * seq_len)
-        if counts["rows"] and not counts["judged_rows"]
-        else 0.0,
+        "padding": 1 - counts["row_tokens"] / (counts["rows"] * seq_len) if padded else 0.0,
         **{name: counts[name] for name in _CUTS},
+        **({"equal_pairs": counts["equal_pairs"]} if counts["equal_pairs"] else {}),
     }
 
 
@@ -79,6 +81,7 @@ def describe(
     epoch_length: int,
     global_batch_size: int | None,
 ) -> dict[str, Any]:
+    """The whole of an order's `info`: the totals, the steps, each stage, each source, and the warnings."""
     settings, length = order.settings, stages[-1].positions.stop if stages else 0
     if judged := judged_kind(order):
         settings = replace(settings, packing="none")
@@ -140,13 +143,13 @@ def _count_repeats(repeats: Repeats | None) -> dict[str, int]:
 
 
 def _served(counted: Sequence[SourceCounts], used: Sequence[int], name: str) -> list[int]:
-    """Exact for whole passes over a source; the rows of a partial pass count at their average."""
+    """Each source's count of this `name` in the rows that are `used`. A partial pass counts at its rows' average."""
     pairs = zip(counted, used, strict=True)
     return [source.one_pass[name] * rows // source.one_pass["rows"] if rows else 0 for source, rows in pairs]
 
 
 def _uses(counted: Sequence[SourceCounts], used: Sequence[int]) -> list[dict[str, Any]]:
-    """What so many rows of each source amount to."""
+    """For each source, the passes and the share of tokens that its `used` rows amount to."""
     total = sum(tokens := _served(counted, used, "row_tokens"))
     return [
         {

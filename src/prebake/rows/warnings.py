@@ -66,7 +66,7 @@ def row_warnings(info: Mapping[str, Any], settings: RowSettings, sources: int) -
 
 
 def show_warnings(folder: str, warnings: Iterable[str], shown: Collection[str] = ()) -> None:
-    """Log the warnings of the dataset in `folder`, but for those that were `shown` when it was planned."""
+    """Log the warnings of the dataset in `folder`, except those that were `shown` already while it was planned."""
     for warning in warnings:
         _told.add((folder, warning))
         if warning not in shown:
@@ -79,7 +79,7 @@ def show_once(folder: str, warnings: Iterable[str]) -> None:
 
 
 def show_new_warnings(order: RowOrder) -> None:
-    """For the first rank at the start of training."""
+    """Log the warnings about these rows that are not yet shown. The first rank calls it as training starts."""
     show_once(order.folder.url, order.warnings())
 
 
@@ -88,7 +88,7 @@ def _no_rows(source: SourceFacts) -> Iterator[str]:
         yield "has no train rows."
 
 
-def _repeats(source: SourceFacts) -> Iterator[str]:
+def _many_passes(source: SourceFacts) -> Iterator[str]:
     passes, settings = source.counts["passes"], source.settings
     if source.counts["weight"] and passes > max(_HEAVY_PASSES, 0 if settings.num_rows else settings.epochs + 1):
         yield f"is repeated {passes:,.1f} times. Lower its weight, or give it more data."
@@ -102,6 +102,11 @@ def _cuts(source: SourceFacts) -> Iterator[str]:
         yield (
             f"has {documents} longer than {source.settings.seq_len:,} tokens: {counts['cut_documents']:,} are cut and "
             f"{counts['dropped_documents']:,} dropped, of {counts['documents']:,}. Raise seq_len to keep them whole."
+        )
+    if equal := counts.get("equal_pairs"):
+        yield (
+            f"has {equal:,} pairs whose sides are equal in their first {source.settings.seq_len:,} tokens, which is "
+            "why they are among the dropped. Raise seq_len to keep them."
         )
     if source.fine_tuning and source.settings.packing == "concat" and counts["split_documents"]:
         yield (
@@ -157,4 +162,4 @@ def _duplicates(source: SourceFacts) -> Iterator[str]:
 
 
 # Each gives the ends of sentences that begin with: Source "name"
-_CHECKS = (_no_rows, _duplicates, _verdicts, _repeats, _cuts, _skips, _seams)
+_CHECKS = (_no_rows, _duplicates, _verdicts, _many_passes, _cuts, _skips, _seams)

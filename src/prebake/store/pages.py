@@ -242,6 +242,9 @@ def _pack_block(
     }
     if judged:
         counts |= {"split_documents": 0, "judged_rows": len(edges) - 1}
+        if settings.overlong == "cut":  # a pair whose prompt alone fills the row is not called equal
+            alike = np.flatnonzero(dropped & (block.columns.get(SHARED_TOKENS, 0) >= settings.seq_len))
+            counts["equal_pairs"] = np.count_nonzero(block.trained(alike, 1, settings.seq_len))
     return np.stack(columns, axis=1), segments, {name: int(count) for name, count in counts.items()}
 
 

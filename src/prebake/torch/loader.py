@@ -110,7 +110,7 @@ class Loader:
         row, length = self._run.first_row(self.step), self._run.order.length
         return self._run.state(row if length is None else min(row, length))
 
-    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
         """Go on from a `state` that `state_dict` returned, on any number of ranks.
 
         With `allow_changes`, the weights, the sources, their files, the row settings and the global batch size may be

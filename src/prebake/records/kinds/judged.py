@@ -19,7 +19,7 @@ from prebake.records.kinds.alpaca import Alpaca
 from prebake.records.kinds.base import Kind
 from prebake.records.kinds.chat import Chat
 from prebake.records.kinds.completion import Completion
-from prebake.records.kinds.drafts import Draft, DraftedKind, is_empty
+from prebake.records.kinds.drafts import Draft, DraftedKind
 from prebake.records.sides import Messages
 
 # A column with one of these names holds a request, and not the start of a text that the reply goes on with.
@@ -59,7 +59,7 @@ class JudgedKind(Kind[Judged]):
 
     def drafts(self, record: Record, prompt: Any, replies: list[Any], notes: Counter[str]) -> list[Draft] | str:
         """Each reply after the prompt, or the reason to skip the record. All are text, or all are chats."""
-        if any(columns.is_blank(reply) or (isinstance(reply, str) and is_empty(reply)) for reply in replies):
+        if any(map(sides.is_empty, replies)):
             return messages.EMPTY_COMPLETION
         others = {key: value for key, value in record.items() if key not in self._own and fold(key) not in self._own}
         others |= sides.beside_messages(prompt)
@@ -76,10 +76,16 @@ class JudgedKind(Kind[Judged]):
             shared, rests = sides.divide_chats(asked, answers)
             if not all(rests):
                 return messages.EMPTY_COMPLETION
-            noted[messages.OTHER_PROMPTS] = any(map(sides.is_whole_chat, rests))
+            if any(map(sides.is_whole_chat, rests)):
+                noted[messages.OTHER_PROMPTS] = 1
+            elif not sides.has_question(shared):
+                noted[messages.EMPTY_QUESTION] = 1
             jobs = [self._chat_job(shared, rest) for rest in rests]
         else:
             kind = self._alpaca if self.source.prompt and _is_request(self.source, record) else self._completion
+            asked_too = (optional(record, name) for name in ("input", "context") if kind is self._alpaca)
+            if self.source.prompt and all(map(sides.is_empty, (prompt, *asked_too))):
+                noted[messages.EMPTY_QUESTION] = 1
             jobs = [(kind, {_PROMPT: prompt, _REPLY: reply}) for reply in replies]
 
         drafts = []
