@@ -26,6 +26,9 @@ def prepare(
     `settings` are top-level recipe keys, and override the recipe. `workers` is the number of cores to use, by default
     all, and `executor` is "local" or "ray".
 
+    A `shuffle_window` is stored for later readers: `Dataset.rows` counts it in bytes of shards, and `follow` in bytes
+    of input.
+
     >>> data = prebake.prepare("data/*.jsonl", "out", tokenizer="openai-community/gpt2", validation=0.01)
     """
     from prebake.build.processes import head_start
@@ -82,6 +85,9 @@ def stream(
     `cache_limit` bounds that folder, and `workers` the builder's cores. `recipe` and `settings` are as for
     `prepare`, and `split` is "train" or "validation". The rows have a length only if `num_rows` gives them one.
 
+    Here `shuffle_window` is the bytes of input whose rows are shuffled together, 1 GB by default. In `Dataset.rows`
+    it counts bytes of shards instead.
+
     >>> rows = prebake.stream("recipe.yaml", "cache", num_rows=10**6, cache_limit="50GB")
     """
     from prebake.rows.rows import Rows
@@ -107,6 +113,8 @@ def follow(
     They equal those of a stream of the same recipe. Nothing is tokenized here, and nothing is written to `out`.
     A build that has not begun, or gives no sign of life, is waited for up to `timeout` seconds. `cache` and
     `cache_limit` are as for `open`, and `row_settings` override the recipe's.
+
+    As in `stream`, `shuffle_window` counts bytes of input, 1 GB by default, and not bytes of shards.
 
     >>> rows = prebake.follow("s3://corpus/tokens", num_rows=10**6)
     """

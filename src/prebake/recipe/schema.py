@@ -65,7 +65,9 @@ class RowSettings(Settings, frozen=True, kw_only=True):
     epoch_end: Annotated[Literal["all", "first"], about("which sources must end to end an epoch")] = "all"
     seed: Annotated[int, about("seed of the shuffle")] = 0
     shuffle: Annotated[bool, about("shuffle the train rows")] = True
-    shuffle_window: Annotated[Positive | None, about("shuffle within so many bytes, such as 2GB")] = None
+    shuffle_window: Annotated[
+        Positive | None, about("bytes shuffled together: of shards when prepared (all), of input in a stream (1GB)")
+    ] = None
     epochs: Annotated[Positive, about("passes over the data, each shuffled anew")] = 1
     num_rows: Annotated[Positive | None, about("exactly this many rows, instead of whole epochs")] = None
     stages: Annotated[tuple[Stage, ...], about("later weights, by from_row or from_tokens")] = ()

@@ -84,6 +84,9 @@ class Dataset:
         `weights` gives each source's share by its name, and `row_settings` are keys such as `seq_len` and `seed`.
         Whatever is not given is the recipe's. Nothing is tokenized again.
 
+        Here `shuffle_window` is the bytes of shards whose rows are shuffled together, by default all of them. In a
+        stream it counts bytes of input instead.
+
         >>> rows = data.rows(weights={"web": 9, "math": 1}, seq_len=4096, epochs=2)
         """
         if weights is not None and source is not None:
