@@ -46,7 +46,14 @@ def dataset(
     train_on_input: bool = False,
     **settings: Any,
 ) -> Any:
-    """The rows of the dataset at `path`, or else at `data_dir`. `settings` are those of `Dataset.rows`."""
+    """The rows of the dataset at `path`, or else at `data_dir`, as torchtune's recipes take them.
+
+    torchtune passes its `tokenizer`, whose vocabulary is checked, and picks its collator by `packed`. `cache` and
+    `cache_limit` are as for `prebake.open`, and `split` and `settings` as for `Dataset.rows`. `train_on_input` is
+    refused for data whose prompts are masked.
+
+        tune run RECIPE --config CONFIG dataset._component_=prebake.torchtune.dataset dataset.path=out
+    """
     if not (path := path or settings.pop("data_dir", None)):
         raise UsageError(
             "The config does not say where the data is.\nSet dataset.path to the output of prebake prepare."
@@ -82,7 +89,7 @@ def dataset(
 
 
 def _wants_shifted_labels() -> bool:
-    """Up to 0.6.1 torchtune's recipes shift the labels, and after it its datasets do. A checkout names no version."""
+    """Whether this torchtune's datasets shift the labels, as they do after 0.6.1. A checkout names no version."""
     transform = getattr(sys.modules.get("torchtune.datasets._sft"), "SFTTransform", None)
     if transform is None:
         return False
@@ -110,14 +117,8 @@ class _Unpacked:
         return {"tokens": row["input_ids"].tolist(), "labels": _labels(row, self._shifted).tolist()}
 
 
-class _Packed(PackedDataset):  # type: ignore[misc]
-    """In a list of datasets, torchtune tells packed ones by this base class and not by the config."""
-
-    def __init__(self, rows: Rows, shifted: bool) -> None:
-        self._rows, self._shifted = rows, shifted
-
-    def __len__(self) -> int:
-        return len(self._rows)
+class _Packed(_Unpacked, PackedDataset):  # type: ignore[misc]
+    """Rows that are padded to `seq_len`. In a list of datasets, torchtune tells packed ones by their base class."""
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         row, order = self._rows[index], order_of(self._rows)
@@ -132,7 +133,7 @@ class _Packed(PackedDataset):  # type: ignore[misc]
 
 
 def _packing(packed: object, given: str | None, stored: str) -> str:
-    """torchtune picks its collator by `packed` alone, and with the wrong one documents would see each other."""
+    """The packing that suits `packed`, by which torchtune picks its collator. With another, documents would leak."""
     if not isinstance(packed, bool):
         raise UsageError(f"dataset.packed must be True or False, not {packed!r}.")
     fitting = "best_fit" if packed else "none"

@@ -27,7 +27,7 @@ def documents_in(batches):
 def loaded(data, state=None, allow_changes=False):
     loader = Loader(data.rows(), 1, flatten=True, prefetch=0)
     if state:
-        loader.load_state_dict(json.loads(json.dumps(state)), allow_changes)
+        loader.load_state_dict(json.loads(json.dumps(state)), allow_changes=allow_changes)
     return loader
 
 

@@ -29,7 +29,7 @@ def listing(tmp_path):
 def read(rows, steps, state=None, allow_changes=False):
     loader = Loader(rows, 2, prefetch=0)
     if state:
-        loader.load_state_dict(state, allow_changes)
+        loader.load_state_dict(state, allow_changes=allow_changes)
     return [batch["input_ids"].tolist() for batch in islice(loader, steps)], loader.state_dict()
 
 

@@ -83,7 +83,7 @@ def rows_of(batches):
 def loaded(rows, size, state, allow_changes=False, **options):
     loader = Loader(rows, size, prefetch=0, **options)
     if state:
-        loader.load_state_dict(state, allow_changes)
+        loader.load_state_dict(state, allow_changes=allow_changes)
     return loader
 
 

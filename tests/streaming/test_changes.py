@@ -32,7 +32,7 @@ def read(rows, size, steps, state=None, allow_changes=False):
     """Each row's source and tokens, and the state after them."""
     loader = Loader(rows, size, flatten=False, prefetch=0)
     if state:
-        loader.load_state_dict(state, allow_changes)
+        loader.load_state_dict(state, allow_changes=allow_changes)
     found = [
         (source, tuple(tokens[:length]))
         for batch in islice(loader, steps)

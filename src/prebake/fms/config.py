@@ -61,7 +61,7 @@ class DataSet(Settings, frozen=True, kw_only=True):
 
 
 def section(values: Any, schema: type[S], place: str) -> S:
-    """A key without a value counts as absent."""
+    """One section of a config, checked against its `schema`. A key without a value counts as absent."""
     if not isinstance(values, Mapping):
         example = schema.__struct_fields__[0]
         raise UsageError(f"{place} must be a mapping with keys such as {example}, not {display_value(values)}.")
@@ -69,6 +69,6 @@ def section(values: Any, schema: type[S], place: str) -> S:
 
 
 def unescaped(marker: str | None) -> str | None:
-    r"""The trainer reads \n in a flag as a line break."""
+    r"""A marker as the trainer reads it from a flag, where \n stands for a line break."""
     escapes = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
     return marker and re.sub(r"\\([ntr\\])", lambda match: escapes[match[1]], marker)

@@ -8,7 +8,7 @@ from typing import Any
 from prebake import messages
 from prebake.errors import BadRecord
 from prebake.fms import tokens
-from prebake.fms.tokens import Tokenized
+from prebake.fms.tokens import LazyIds
 from prebake.records.columns import Record, as_list, as_text, holds_messages, quoted_names
 from prebake.records.transform.running import Skip
 from prebake.records.transform.running import TransformTokenizer as Tokenizer
@@ -25,7 +25,10 @@ def apply(
     response: str | None = None,
     instruction: str | None = None,
 ) -> Record:
-    """`text` is the column that the trainer tokenizes if no handler has, and the last two are its markers."""
+    """Run the `steps` on a record. Recipes name this function as their transform, so its path must stay.
+
+    `text` is the column that the trainer tokenizes if no handler has. `response` and `instruction` are its markers.
+    """
     for step in steps:
         arguments = dict(step)
         function, drop = _STEPS[arguments.pop("do")], arguments.pop("drop", ())
@@ -44,14 +47,14 @@ def apply(
 
 def _ready(record: Record, tokenizer: Tokenizer, response: str | None, instruction: str | None) -> Record:
     ids, labels, limit = record["input_ids"], record.get("labels"), None
-    if isinstance(ids, Tokenized):
+    if isinstance(ids, LazyIds):
         if ids.example is not None:
             return ids.example
         ready, limit = {"input_ids": ids.ids}, ids.limit
     else:
         ready = {name: record[name] for name in ("input_ids", "attention_mask") if name in record}
     if labels is not None:
-        ready["labels"] = labels.ids if isinstance(labels, Tokenized) else labels
+        ready["labels"] = labels.ids if isinstance(labels, LazyIds) else labels
     elif response and (listed := as_list(ready["input_ids"])):
         ready["labels"] = tokens.labels_by_markers(tokenizer, listed, limit, response, instruction)
     return ready
@@ -70,15 +73,15 @@ def _text(record: Record, name: str) -> str:
     return as_text(_column(record, name), name)
 
 
-def _token_columns(ids: Tokenized, labels: Tokenized | None = None) -> Record:
-    """Only its length is ever asked of the attention mask."""
+def _token_columns(ids: LazyIds, labels: LazyIds | None = None) -> Record:
+    """The columns that a tokenizing handler makes. The ids stand in for the mask, since only its length is used."""
     return {"input_ids": ids, "attention_mask": ids} | ({} if labels is None else {"labels": labels})
 
 
 def _tokenize(record: Record, tokenizer: Tokenizer, source: str, limit: int | None, special: bool) -> Record:
     if not (text := _text(record, source)):
         raise Skip(messages.EMPTY)
-    return _token_columns(Tokenized(lambda: tokens.encode(tokenizer, text, special), limit))
+    return _token_columns(LazyIds(lambda: tokens.encode(tokenizer, text, special), limit))
 
 
 def _mask_input(
@@ -91,12 +94,12 @@ def _mask_input(
 
     if end and special:
         example = {"prompt": tokens.with_leading(tokenizer, asked), "completion": tokens.with_end(tokenizer, answer)}
-        ids = Tokenized(encode, limit, example)
+        ids = LazyIds(encode, limit, example)
         return _token_columns(ids, ids)
     if not answer.strip():
         raise Skip(messages.EMPTY_COMPLETION)
-    ids = Tokenized(encode, limit)
-    labels = Tokenized(lambda: tokens.labels_after(tokenizer, asked, answer, ids.ids, special), limit)
+    ids = LazyIds(encode, limit)
+    labels = LazyIds(lambda: tokens.labels_after(tokenizer, asked, answer, ids.ids, special), limit)
     return _token_columns(ids, labels)
 
 
@@ -111,7 +114,7 @@ def _chat(record: Record, source: str) -> Record:
 
 def _mask_chat(record: Record, tokenizer: Tokenizer, source: str, limit: int | None) -> Record:
     chat = _chat(record, source)
-    ids = Tokenized(lambda: tokenizer.encode(tokenizer.render(**chat), False), limit, chat)
+    ids = LazyIds(lambda: tokenizer.encode(tokenizer.render(**chat), False), limit, chat)
     return _token_columns(ids, ids)
 
 
@@ -128,7 +131,7 @@ def _render_chat(record: Record, tokenizer: Tokenizer, target: str, source: str 
 
 @functools.cache
 def _columns_of_messages(template: str) -> frozenset[str]:
-    """A template that says messages['chat'] takes the whole record as its `messages`."""
+    """The columns that a template reads as in messages['chat']. It then takes the whole record as its `messages`."""
     found = re.findall(r"""\bmessages(?:(?:\[|\.get\()\s*['"]([^'"]+)|\.(\w+))""", template)
     return frozenset(quoted or plain for quoted, plain in found)
 

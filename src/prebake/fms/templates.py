@@ -19,7 +19,10 @@ _SPACED_NAME = re.compile(r"\{\{\s*(\w[\w.-]*(?: +\w[\w.-]*)+)\s*\}\}")
 
 @functools.cache
 def compile_jinja(template: str, old: bool, followed: bool) -> Template:
-    """Jinja drops a template's last line break, unless it is `followed` by the end token."""
+    """A handler's template. An `old` one may name a column with spaces, as in {{ the name }}.
+
+    Jinja drops a template's last line break, unless it is `followed` by the end token.
+    """
     environment = BudgetedSandbox(undefined=strict_undefined(), keep_trailing_newline=followed)
 
     def by_name(match: re.Match[str]) -> str:
@@ -50,7 +53,7 @@ def _compile_chat(template: str, variables: tuple[tuple[str, str], ...]) -> "Com
 
 
 def render_record_as_chat(template: str, record: Record, special_tokens: dict[str, str]) -> str:
-    """For a chat template whose `messages` is the whole record."""
+    """The text of a chat template that takes the whole record as its `messages`."""
     compiled = _compile_chat(template, tuple(special_tokens.items()))
     variables: dict[str, Any] = {name: record.get(name) for name in ("tools", "documents")}
     try:

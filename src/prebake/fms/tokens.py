@@ -14,7 +14,7 @@ _LAST_WORD = re.compile(r"\s?\S{0,16}\s{0,32}\Z")
 _FIRST_WORD = re.compile(r"\s{0,32}\S{0,8}")
 
 
-class Tokenized:
+class LazyIds:
     """A column of tokens, worked out only if a later handler asks for its length.
 
     `example` is the record from which the encoder makes the same tokens, many records at once.
@@ -27,7 +27,7 @@ class Tokenized:
 
     @functools.cached_property
     def ids(self) -> list[int]:
-        """Uncut: the source's `truncate` cuts them, and counts that."""
+        """All the ids, also those past the limit. The source's `truncate` cuts them later, and counts that."""
         return self._make()
 
     def __len__(self) -> int:
@@ -35,7 +35,7 @@ class Tokenized:
 
 
 def encode(tokenizer: TransformTokenizer, text: str, special: bool = True) -> list[int]:
-    """An end token that closes the text is never spelled out in ordinary tokens."""
+    """A text's ids. An end token that closes the text becomes its id, also where the tokenizer would miss it."""
     ids = tokenizer.encode(text, special)
     if text.endswith(tokenizer.eos_token) and tokenizer.eos_token_id not in ids[-2:]:
         return [*tokenizer.encode(text.removesuffix(tokenizer.eos_token), special), tokenizer.eos_token_id]
@@ -43,14 +43,14 @@ def encode(tokenizer: TransformTokenizer, text: str, special: bool = True) -> li
 
 
 def with_leading(tokenizer: TransformTokenizer, text: str) -> str:
-    """fms-hf-tuning adds the leading token also to a text that has it, which the encoder would not."""
+    """The text with a second leading token if it has one. fms-hf-tuning always adds one, and the encoder would not."""
     bos = tokenizer.bos_token
     return _second_leading(tokenizer, bos) + text if bos and text.startswith(bos) else text
 
 
 @functools.cache
 def _second_leading(tokenizer: TransformTokenizer, bos: str) -> str:
-    """Llama 2 finds its special tokens only after a space."""
+    """What to write before a text's leading token to get a second one. Llama 2 needs a space between them."""
     wanted = tokenizer.encode(f"{bos}a")
     return next((way for way in (bos, bos + " ") if tokenizer.encode(f"{way}{bos}a", False) == wanted), "")
 
@@ -61,7 +61,7 @@ def with_end(tokenizer: TransformTokenizer, text: str) -> str:
 
 
 def without_end(tokenizer: TransformTokenizer, text: str) -> str:
-    """The encoder adds the end token by its id; spelled out, it would be counted as if the data held it."""
+    """The text without its end token, which the encoder adds by id. Spelled out, it would be warned of as data."""
     rest = text.removesuffix(tokenizer.eos_token)
     absorbed = rest[-1:].isspace() and _absorbs(tokenizer, rest[-1])
     return text if absorbed or rest.rstrip().endswith(tokenizer.eos_token) else rest
@@ -87,7 +87,10 @@ def join(tokenizer: TransformTokenizer, prompt: str, completion: str) -> tuple[s
 
 @functools.lru_cache(maxsize=2**14)
 def _shift(tokenizer: TransformTokenizer, before: str, after: str) -> int:
-    """fms-hf-tuning masks as many tokens as the prompt has alone, and whitespace merges otherwise once joined."""
+    """By how many characters the mask's end lies after the prompt's.
+
+    fms-hf-tuning masks as many tokens as the prompt has alone, but whitespace can merge once the two are joined.
+    """
     count, ranges = len(tokenizer.encode(before, False)), tokenizer.ranges(before + after)
     if not 0 < count <= len(ranges):
         return 0
@@ -97,7 +100,7 @@ def _shift(tokenizer: TransformTokenizer, before: str, after: str) -> int:
 
 
 def labels_after(tokenizer: TransformTokenizer, prompt: str, answer: str, ids: list[int], special: bool) -> list[int]:
-    """A token that straddles the seam is trained."""
+    """The labels that train the answer alone. A token that holds some of the prompt and of the answer is trained."""
     own = tokenizer.encode(prompt, special)
     masked = len(own)
     if ids[:masked] != own:

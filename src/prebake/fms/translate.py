@@ -1,6 +1,7 @@
 """A data config and the trainer's flags become a recipe."""
 
 import base64
+import json
 import logging
 import math
 import os
@@ -10,12 +11,12 @@ from typing import Any
 from prebake import files
 from prebake.errors import UsageError
 from prebake.fms.config import DataSet, Processor, Shares, TrainerFlags, section, unescaped
-from prebake.fms.dialects import Step, loses, read_steps
-from prebake.fms.places import Keys, find_records
-from prebake.fms.tokenizer import model_limit
+from prebake.fms.data_paths import Keys, find_records
+from prebake.fms.steps import Step, loses, read_steps
 from prebake.recipe.load import TOP_KEYS, build_recipe
 from prebake.recipe.schema import Recipe
 from prebake.recipe.values import check_keys
+from prebake.tokenizer.finding import read_files
 
 FLAGS = TrainerFlags.__struct_fields__
 _DEFAULT_LENGTH = 4096
@@ -26,7 +27,7 @@ warn = logging.getLogger("prebake").warning
 
 
 def translate(config: Mapping[str, Any], place: str, settings: Mapping[str, Any], output: str | None) -> Recipe:
-    """Recipe keys and the trainer's flags may stand in `settings`, or at the top level of the config."""
+    """The recipe for a data config. Recipe keys and the trainer's flags may stand in `settings` or in the config."""
     check_keys(config, ("dataprocessor", "datasets", *FLAGS, *TOP_KEYS), place)
     check_keys(settings, (*FLAGS, *TOP_KEYS), "settings")
     given = {**config, **settings}
@@ -39,7 +40,7 @@ def translate(config: Mapping[str, Any], place: str, settings: Mapping[str, Any]
         raise UsageError("instruction_template needs a response_template: the text that opens a reply.")
     if given.get("tokenizer") is None:
         raise UsageError(f"{place}: a data config names no tokenizer. Pass --tokenizer NAME, or tokenizer= in Python.")
-    limit = model_limit(given["tokenizer"])
+    limit = _model_limit(given["tokenizer"])
     if (packing := str(given.get("packing")).lower()) in ("true", "false"):
         given["packing"] = "best_fit" if packing == "true" else "none"
 
@@ -62,6 +63,17 @@ def _processor(written: Any, place: str) -> Processor:
             "Set type: default to mix by the fixed sampling shares."
         )
     return section(written, Processor, place)
+
+
+def _model_limit(tokenizer: Any) -> int | None:
+    """The tokenizer's model_max_length, at which the handlers truncate unless they are told otherwise."""
+    limit = getattr(tokenizer, "model_max_length", None)
+    if limit is None:
+        try:
+            limit = json.loads(read_files(tokenizer)[1]["tokenizer_config.json"])["model_max_length"]
+        except (KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError):  # loading it reports any damage
+            return None
+    return int(limit) if isinstance(limit, int | float) and 2 <= limit <= 2**30 else None
 
 
 def _row_length(wanted: int | None, limit: int | None) -> int:
@@ -115,6 +127,7 @@ def _shares(dataset: DataSet, has_test: bool, place: str) -> Keys:
 
 
 def _settle_weights(sources: list[Keys], place: str) -> None:
+    """Give every source a weight or none, as a recipe must. One that is not trained on gets 0."""
     training = [source for source in sources if source.get("validation") != 1 and source.get("train") != 0]
     weighted = any(source["weight"] for source in training)
     for source in sources:

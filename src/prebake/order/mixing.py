@@ -19,7 +19,7 @@ def integer_weights(shares: Sequence[float]) -> list[int]:
 
 
 def weights_in_rows(shares: Sequence[float], rows: Sequence[int], amounts: Sequence[int]) -> list[int]:
-    """Shares of tokens or documents as weights of rows, given that so many rows of each source hold such an amount."""
+    """Turn `shares` of tokens or documents into weights of rows. A source's `rows` hold its `amounts` of those."""
     triples = zip(shares, rows, amounts, strict=True)
     return integer_weights([share * count / amount if amount else 0.0 for share, count, amount in triples])
 

@@ -16,7 +16,7 @@ _HALF = np.uint64(32)
 
 
 class Permutation:
-    """A bijection of `range(size)`, chosen by the key."""
+    """A shuffle of `range(size)` that the `key` chooses. Calling it gives the numbers that stand at some places."""
 
     def __init__(self, size: int, *key: int | str) -> None:
         self.size = size

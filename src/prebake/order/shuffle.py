@@ -9,7 +9,7 @@ from prebake.order.permutation import Permutation
 
 
 class Shuffle:
-    """Maps the count of a source's earlier rows to a row. Each epoch is one pool, shuffled anew."""
+    """Says which of a source's stored rows stands at each of its places. Each pass shuffles all of them anew."""
 
     def __init__(self, rows: int, *key: int | str) -> None:
         self._rows = rows

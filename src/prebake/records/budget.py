@@ -40,7 +40,7 @@ class _Budget:
         self.cpu_deadline: float | None = None
 
     def check_time(self) -> None:
-        """CPU time decides, so that a busy or suspended machine fails nothing. Reading it is slow, so this is rare."""
+        """Fail once the CPU time is used up, so that a busy machine fails nothing. It is slow, so is called rarely."""
         if self.cpu_deadline is None:
             self.cpu_deadline = thread_time() + self.seconds
         elif thread_time() > self.cpu_deadline:

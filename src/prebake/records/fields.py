@@ -17,7 +17,10 @@ def is_template(setting: str) -> bool:
 
 
 class Field:
-    """`variables` are what a template sees besides the columns, and `max_size` is the most that it may write."""
+    """Reads the value of the setting called `name` from each record.
+
+    A template sees the `variables` besides the columns, and may write up to `max_size` bytes.
+    """
 
     def __init__(self, setting: str, name: str, variables: Mapping[str, Any], max_size: int) -> None:
         self._max_size = max_size
@@ -148,7 +151,7 @@ def _environment() -> Any:
             return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
 
     def tojson(value: Any, indent: int | None = None) -> str:
-        """Jinja's own filter escapes for HTML and sorts the keys."""
+        """Plain JSON. Jinja's own filter would escape it for HTML and sort the keys."""
         return json.dumps(None if isinstance(value, _null()) else value, ensure_ascii=False, indent=indent)
 
     options = {"undefined": strict_undefined(), "keep_trailing_newline": True, "finalize": _printed}

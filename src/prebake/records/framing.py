@@ -16,13 +16,15 @@ from prebake.tokenizer.engine import Engine
 
 
 class Framer:
+    """Gives documents their leading and end tokens, and never a second time."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._spec = engine.spec
 
     @functools.cached_property
     def end_is_fragile(self) -> bool:
-        """Llama 2's end token is found only after a space, so a text that ends in it may not end in its id."""
+        """Whether a text that ends in the end token may not end in its id. Llama 2 finds it only after a space."""
         added = any(token.id == self._spec.end_id for token in self._spec.added)
         return added and self._spec.end_id not in self._engine.reference.ids("a" + self._spec.end_token)
 
@@ -82,5 +84,5 @@ def holders(token: int, ids: NDArray[np.uint32], offsets: Ints) -> set[int]:
 
 
 def _trains_end(draft: Draft) -> bool:
-    """The end token is trained where it closes a reply."""
+    """Whether the end token is trained, as it is after plain text and where it closes a reply."""
     return draft.spans is None or (draft.framed and not draft.text[draft.spans[-1][1] :].strip())

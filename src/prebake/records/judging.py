@@ -81,7 +81,7 @@ def _common_length(first: Ints, second: Ints) -> int:
 
 
 def _start_together(masks: Sequence[NDArray[np.bool_]], alike: int) -> None:
-    """Where one reply merges with the prompt's last token, both are trained from there, to follow the same ids."""
+    """Start both sides' masks at the same token, where one reply has merged with the prompt's last token."""
     firsts = [int(mask.argmax()) for mask in masks]
     if all(mask[first] for mask, first in zip(masks, firsts, strict=True)):
         for mask, first in zip(masks, firsts, strict=True):

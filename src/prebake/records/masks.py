@@ -18,7 +18,7 @@ _SPACE = "▁"
 
 
 class Masker:
-    """Places byte ranges in the running sum of the tokens' widths, for a whole unit at once.
+    """Makes the loss mask of a whole unit at once, by finding the trained bytes in the sum of the tokens' widths.
 
     That is right only where the tokens spell the text, so the widths must add up. Where they do not, or
     cannot be known, the reference says which characters each token stands for.
@@ -50,7 +50,10 @@ class Masker:
             self._widths[engine.spec.unknown_id] = _UNKNOWN_WIDTH
 
     def _keeps_text(self, step: dict[str, object]) -> bool:
-        """A step may only lose bytes (byte-level) or only add spaces (the others), or errors could cancel out."""
+        """Whether widths that add up prove that this step changed nothing.
+
+        That holds if it can only lose bytes (byte-level) or only add spaces (the others), so no changes cancel out.
+        """
         if self._marks_spaces and step["type"] in ("Prepend", "Replace", "Metaspace"):
             marks = _SPACE in (step.get("prepend"), step.get("content"), step.get("replacement"))
             return marks and step.get("pattern") in (None, {"String": " "})

@@ -18,6 +18,8 @@ _KEPT = ("model_max_length", "padding_side", "processor_class")  # of a tokenize
 
 
 class ServedTokenizer(NamedTuple):
+    """What must be saved with a model that was trained on a dataset."""
+
     spec: TokenizerSpec
     templates: dict[str, str]  # by name; the usual one is "default"
     stop_ids: list[int]

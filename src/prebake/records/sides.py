@@ -71,7 +71,7 @@ def divide_chats(prompt: Messages, sides: list[Messages]) -> tuple[Messages, lis
 
 
 def _repeats(side: Messages, prompt: Messages) -> bool:
-    """A side that opens with a question stands alone, unless the prompt waits for one, as a system prompt does."""
+    """Whether a side that opens with a question holds the whole chat. It does not if it follows a system prompt."""
     return not prompt or role_of(prompt[-1]) == "user" or side[: len(prompt)] == prompt
 
 

@@ -41,15 +41,15 @@ def _amount(layout: Layout, mix_by: str) -> int:
 
 
 def validation_settings(settings: RowSettings, sample: int | None) -> RowSettings:
-    """Settings under which scores are comparable between runs. A sample is the start of one fixed shuffle."""
+    """The settings of validation rows, fixed so that scores compare. With `sample`, only so many shuffled rows."""
     fixed = {"seed": 0, "shuffle_window": None, "epochs": 1, "mix_by": "tokens", "epoch_end": "all"}
     return replace(settings, shuffle=bool(sample), num_rows=sample, stages=(), **fixed)
 
 
-def _records(source: SourceEntry) -> int:
-    return sum(shard.kept("train").documents + shard.validation.documents for shard in source.shards) + sum(
-        source.skips.values()
-    )
+def count_records(source: SourceEntry) -> int:
+    """The documents of both splits and the skips, which together are all that was read."""
+    documents = sum(shard.kept("train").documents + shard.validation.documents for shard in source.shards)
+    return documents + sum(source.skips.values())
 
 
 class PreparedOrder:
@@ -197,7 +197,7 @@ class PreparedOrder:
                 count_pass(layout),
                 s.skips,
                 s.notes,
-                _records(s),
+                count_records(s),
                 s.warnings,
                 s.repeats or None,
             )
@@ -207,6 +207,7 @@ class PreparedOrder:
         return describe(self, counted, stages, self.epoch_length, global_batch_size)
 
     def warn_of_thrashing(self) -> None:
+        """Warn if remote rows are shuffled across more data than the cache holds."""
         cache = self.folder.cache
         if not (self.folder.remote and cache and self.settings.shuffle and self.split == "train"):
             return
@@ -231,7 +232,7 @@ class PreparedOrder:
         return self._schedule.length_through([epochs * layout.rows for layout in self.layouts], self.settings.epoch_end)
 
     def _window(self, source: int) -> int | None:
-        """The sources are read side by side, so they share the window: each as in the first mix that has it."""
+        """A source's part of the `shuffle_window`, which is its share of the rows in the first mix that has it."""
         if not (window := self.settings.shuffle_window):
             return None
         return next((window * m.shares[source] // sum(m.shares) for m in self._mixes if m.shares[source]), 0)

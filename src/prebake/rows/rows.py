@@ -20,7 +20,7 @@ class Row(dict[str, Ints]):
 
 
 class Rows:
-    """Packed rows in their final order, made by `Dataset.rows` or `prebake.stream`.
+    """Packed rows in their final order, made by `Dataset.rows`, `prebake.stream` or `prebake.follow`.
 
     Each row holds `input_ids`, `labels`, `position_ids` and `seq_lengths`: int64 arrays, without padding.
     A row of pairs holds the chosen side and then the rejected one, and a `margin`. A row of feedback has a `label`.
@@ -31,7 +31,7 @@ class Rows:
 
     def __init__(self, order: RowOrder) -> None:
         self._order = order
-        self._prepared: tuple[range, RowReader | None] = range(0), None
+        self._latest: tuple[range, RowReader | None] = range(0), None  # the last reader, and the rows it covers
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rows, (self._order,)
@@ -71,7 +71,10 @@ class Rows:
             position += 1
 
     def info(self, global_batch_size: int | None = None) -> dict[str, Any]:
-        """The counts of these rows, as `Dataset.info` gives them."""
+        """The counts of these rows, as `Dataset.info` gives them. With a `global_batch_size`, steps are counted too.
+
+        >>> rows.info(256)["steps"]
+        """
         return self._order.info(global_batch_size)
 
     def origins(self, index: SupportsIndex) -> list[Origin | None]:
@@ -100,20 +103,20 @@ class Rows:
         return positions
 
     def _read(self, positions: list[int]) -> list[Row]:
-        window, reader = self._prepared
-        self._prepared = range(0), None  # a reader that fails is not used again
+        window, reader = self._latest
+        self._latest = range(0), None  # a reader that fails is not used again
         low, high = min(positions), max(positions) + 1
         if reader is None or low < window.start or high > window.stop:
             if high - low > 8 * len(positions):
                 reader = RowReader(self._order, np.array(positions, np.int64))
                 return [read_row(reader, number) for number in range(len(positions))]
-            # The longer a reader goes forward, the further the reader looks ahead. A jump costs only its own rows.
+            # The window doubles for as long as the caller reads forward. A jump costs only its own rows.
             forward = window.start <= low <= window.stop + 8 * len(positions)
             ahead = min(2 * len(window), read_ahead(self._order)) if forward else 0
             window = range(low, self._order.available(max(high, low + ahead)))
             reader = RowReader(self._order, np.arange(window.start, window.stop))
         rows = [read_row(reader, position - window.start) for position in positions]
-        self._prepared = window, reader
+        self._latest = window, reader
         return rows
 
 

@@ -87,7 +87,7 @@ def resume(order: RowOrder, saved: Mapping[str, Any], global_batch_size: int, al
 
 
 def _read(saved: Mapping[str, Any], order: RowOrder) -> State:
-    """A state whose fields agree with each other, and which is of this kind of order."""
+    """Parse a saved state. It is refused if it contradicts itself, or belongs to another kind of order."""
     if not (isinstance(saved, Mapping) and "step" in saved and isinstance(saved.get("order"), Mapping)):
         raise UsageError("This is not a state of prebake's. Pass what state_dict() returned, whole.")
     former, present = saved["order"], order.identity()

@@ -19,6 +19,8 @@ from prebake.store.tokenizer import read_tokenizer
 
 @dataclass(frozen=True)
 class StoredDataset:
+    """A manifest with the folder that it describes, and the checked settings and orders that follow from them."""
+
     folder: Folder
     manifest: Manifest
 

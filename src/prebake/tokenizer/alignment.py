@@ -27,11 +27,11 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from 256 on.
 _BYTE_OF = {byte: byte for byte in _PRINTABLE} | dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 256))
 
-Part = tuple[bytes, int, int]  # bytes as the model sees them, and the range of characters that they came from
+SeenBytes = tuple[bytes, int, int]  # bytes as the model sees them, and the range of characters that they came from
 
 
 class Aligner:
-    """Takes the stages of a tokenizer.json, and the function that gives a text's ids under it."""
+    """Finds each token's characters. It takes the `stages` of a tokenizer.json, and the function to `encode` by it."""
 
     def __init__(self, stages: dict[str, Any], unknown_id: int | None, encode: Callable[[str], list[int]]) -> None:
         self._encode, self._unknown_id = encode, unknown_id
@@ -93,7 +93,7 @@ class Aligner:
             run = run[: len(seen[at : at + len(run) + len(added)].partition(added)[0])]
         return run.partition(_GAP)[0].decode(errors="ignore").encode()
 
-    def _parts(self, text: str, ids: Sequence[int]) -> Iterator[Part]:
+    def _parts(self, text: str, ids: Sequence[int]) -> Iterator[SeenBytes]:
         done = 0
         for match in self._added_pattern(frozenset(self._matched_raw.intersection(ids))).finditer(text):
             yield from self._parts_between(text, done, match.start())
@@ -110,7 +110,7 @@ class Aligner:
             patterns.append(f"{_WHITESPACE}*" * token["lstrip"] + pattern + f"{_WHITESPACE}*" * token["rstrip"])
         return re.compile("|".join(patterns) or "(?!)")
 
-    def _parts_between(self, text: str, start: int, stop: int) -> Iterator[Part]:
+    def _parts_between(self, text: str, start: int, stop: int) -> Iterator[SeenBytes]:
         """The parts of a stretch that holds no added token, which the library normalizes on its own."""
         if self._strips:
             start = stop - len(text[start:stop].lstrip())

@@ -37,6 +37,7 @@ _PROBES = (
 
 
 def _attempt(action: Callable[[], T]) -> T | BaseException:
+    """The result of an action, or else the error that it raised."""
     try:
         return action()
     except (KeyboardInterrupt, SystemExit, MemoryError):
@@ -107,7 +108,7 @@ class Engine:
             yield from (token, f"{token} a{token}b {token} c\n{token}\n  {token}{token}  1{token}2 é{token}_ {token}")
 
     def _agrees(self, fast: "Fast", text: str) -> bool:
-        """Raising is no disagreement: such a text goes to the reference anyway."""
+        """Whether both engines give the same ids. If fastokens raises, the text goes to the reference anyway."""
         result = _attempt(lambda: fast.encode([text])[0].tolist())
         return isinstance(result, BaseException) or result == _attempt(lambda: self.reference.ids(text))
 
@@ -120,7 +121,7 @@ class Engine:
         return (self._literal_reference if literal else self.reference).ranges(mend(text)[0])
 
     def ids(self, text: str) -> list[int]:
-        """One text's ids, unsampled: the reference would check every short text, and so do all the work."""
+        """One text's ids, without the check of a sample, in which the reference would encode every short text."""
         result = Tokenized(self.name)
         ids: list[int] = self._encode_one(text, 0, False, self._fast, result)[0].tolist()
         if result.failures:
@@ -128,7 +129,7 @@ class Engine:
         return ids
 
     def encode(self, texts: Sequence[str], literal: frozenset[int] = frozenset()) -> Tokenized:
-        """`literal` numbers the texts that came from `Specials.swap`."""
+        """The ids of all `texts`, with a sample checked. `literal` numbers those that came from `Specials.swap`."""
         with self._starting_fast:
             if self._small_allowance is not None:
                 self._small_allowance -= sum(map(len, texts))

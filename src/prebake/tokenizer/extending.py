@@ -10,7 +10,7 @@ from prebake.tokenizer.spec import TokenizerSpec, vocabulary_of
 
 
 def with_special_tokens(spec: TokenizerSpec, tokens: Sequence[str]) -> TokenizerFiles:
-    """New tokens get the next ids, in their order. Keys hash these bytes, so their layout must stay as it is."""
+    """The tokenizer's files with these `tokens`, at the next ids. Keys hash these bytes, so they must not change."""
     present = {token.content for token in spec.added}
     added, known, size = msgspec.to_builtins(list(spec.added)), vocabulary_of(spec.files[MAIN]), spec.vocab_size
     for token in (token for token in dict.fromkeys(tokens) if token and token not in present):

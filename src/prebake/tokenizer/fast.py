@@ -13,7 +13,7 @@ from prebake.tokenizer.spec import TokenizerSpec, steps
 
 
 class Fast:
-    """`reference` gives the reference engine, and `meanwhile` is called just before the slow part of loading."""
+    """The fastokens engine. `reference` gives the other one, and `meanwhile` is called before the slow loading."""
 
     def __init__(self, spec: TokenizerSpec, reference: Callable[[], Reference], meanwhile: Callable[[], None]) -> None:
         stages = plain_stages(spec)

@@ -85,7 +85,10 @@ def vocabulary_of(tokenizer_json: bytes) -> dict[str, int]:
 
 
 def load_tokenizer(tokenizer: Any, end_token: str | None = None, *, former: bool = False) -> TokenizerSpec:
-    """With `former`, it is read as release 0.1 read it: without the tokens that only its other files list."""
+    """Read a tokenizer from a hub name, a path or an object. `end_token` replaces its own as the end of documents.
+
+    With `former`, it is read as release 0.1 read it: without the tokens that only its other files list.
+    """
     name, found = read_files(tokenizer)
     try:
         return _gather(name, found | {MAIN: in_first_format(name, found[MAIN])}, end_token, former)
@@ -174,7 +177,7 @@ def _byte_piece(byte: int) -> str:
 
 
 def _number_added(tokens: list[AddedToken], ids: dict[str, int], size: int) -> tuple[AddedToken, ...]:
-    """`tokenizers` ignores the ids written beside added tokens, and numbers the new ones on from the vocabulary."""
+    """The added tokens with the ids that `tokenizers` gives: it numbers new ones on, whatever the file says."""
     numbered: dict[str, AddedToken] = {}
     for token in tokens:
         if token.content and token.content not in numbered:
@@ -241,7 +244,7 @@ def _templates(found: dict[str, bytes], config: dict[str, Any]) -> dict[str, str
 def _stored(
     main: bytes, roles: dict[str, str], end: str, stop: list[int], templates: dict[str, str]
 ) -> dict[str, bytes]:
-    """Files that say the same in one way only, and that load to themselves."""
+    """The files that a dataset keeps. Equal tokenizers give equal bytes, and loading these gives them again."""
     config: dict[str, Any] = {
         **{f"{role}_token": None for role in _ROLES},
         **roles,

@@ -16,11 +16,14 @@ from prebake.tokenizer.spec import TokenizerSpec
 _PRIVATE_USE = 0x10F000
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of `texts` that matches."""
+    return "|".join(map(re.escape, sorted(filter(None, texts), key=lambda text: (-len(text), text)))) or "(?!)"
 
 
 class Specials:
+    """The special tokens of one tokenizer, and their `disguises`."""
+
     def __init__(self, spec: TokenizerSpec) -> None:
         tokens = [token.content for token in spec.added if token.special]
         self._openers = sorted({token[0] for token in tokens})
@@ -29,11 +32,11 @@ class Specials:
 
     @functools.cached_property
     def _spelled(self) -> re.Pattern[str]:
-        return _any_of(self.disguises)
+        return re.compile(any_of(self.disguises))
 
     @functools.cached_property
     def _either(self) -> re.Pattern[str]:
-        return _any_of(self._swaps)
+        return re.compile(any_of(self._swaps))
 
     def spelled_in(self, text: str) -> bool:
         for opener in self._openers:  # many times faster than the pattern, and most texts stop here
@@ -48,9 +51,11 @@ class Specials:
         return set(compress(opened, map(self._spelled.search, map(texts.__getitem__, opened))))
 
     def protect(self, text: str) -> str:
+        """The user's text with each spelling of a special token disguised."""
         while self.spelled_in(text):  # spellings can overlap
             text = self._spelled.sub(lambda match: self.disguises[match[0]], text)
         return text
 
     def swap(self, text: str) -> str:
+        """A rendered text with the user's spellings restored, and the template's own tokens disguised instead."""
         return self._either.sub(lambda match: self._swaps[match[0]], text)

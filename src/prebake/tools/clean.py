@@ -25,7 +25,7 @@ class Unused(NamedTuple):
 def clean(output: str, keep: Sequence[str] = (), *, dry_run: bool = False) -> Unused:
     """Remove what neither the present version nor those in `keep` need.
 
-    Readers leave no trace, so the user must see that none is running.
+    A running build is noticed and refused. Readers leave no trace, so the user must make sure that none needs them.
     """
     read_manifest(output)
     with ExitStack() as held:
@@ -58,6 +58,7 @@ def _remove(output: str, unused: Unused, used: set[str]) -> None:
 
 
 def _lists_only(receipt: str, used: set[str]) -> bool:
+    """Whether a receipt is sound, and all the files that it lists are among the `used` ones."""
     try:
         # No manifest lists a shard without documents, but a follower needs its receipt.
         shards = (

@@ -28,7 +28,7 @@ def preview(recipe: Recipe, split: Split) -> tuple[bytes, dict[str, Iterator[Sho
     if recipe.dedupe or recipe.decontaminate:
         logging.getLogger("prebake").warning(
             "These documents are shown before dedupe and decontaminate, which may drop them. "
-            "To see what they drop, prepare the recipe and run prebake show OUTPUT --dropped."
+            "To see what they drop, prepare the recipe and run prebake show OUT --dropped."
         )
     builder = UnitBuilder(plan.settings, output="")
     sources: dict[str, Iterator[Shown]] = {}

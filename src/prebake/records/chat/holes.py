@@ -1,15 +1,13 @@
 """Where the untrained parts of replies end up in a chat's text. They are traced with marks, as whole strings are."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable
 
 from prebake.errors import BadRecord
 from prebake.records.chat.markers import Span
-from prebake.records.chat.marks import Exemption, Marks
+from prebake.records.chat.marks import THINK_TAG, Exemption, Marks
 from prebake.records.chat.messages import Chat, Message
 
-_THINK_TAG = re.compile("(</?think>)")
 _MOST_SPACE = 16  # that a template puts beside a tag
 
 
@@ -32,7 +30,7 @@ def _trace(chat: Chat, text: str, render: Callable[[list[Message]], str]) -> lis
         whole, written, cursor = messages[index][key], [], 0
         for start, end in ranges:
             # Templates cut a reply at the think tags, so each stretch between them has its own marks.
-            pieces = _THINK_TAG.split(whole[start:end])
+            pieces = THINK_TAG.split(whole[start:end])
             filled = [number for number in range(0, len(pieces), 2) if pieces[number].strip()]
             if not filled:
                 pieces, filled = [whole[start:end]], [0]

@@ -1,16 +1,12 @@
 """Replies in rendered text, found by the markers that the user names."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from prebake.errors import BadRecord
+from prebake.tokenizer.specials import any_of
 
 Span = tuple[int, int]
-
-
-def any_of(texts: Iterable[str]) -> str:
-    """A pattern for the longest of `texts` that matches."""
-    return "|".join(map(re.escape, sorted(filter(None, texts), key=lambda text: (-len(text), text)))) or "(?!)"
 
 
 def marked_spans(

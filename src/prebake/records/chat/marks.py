@@ -13,11 +13,11 @@ from prebake.records.chat.markers import Span
 from prebake.records.chat.messages import Message
 from prebake.records.chat.values import map_strings
 
-Kind = Literal["content", "reasoning", "name", "argument", "blank"]
-Piece = tuple[int, Kind]  # a marked string: the index of its message, and what it is there
-Found = tuple[int, int, int]  # start, end and number of a piece in the text; empty if its beginning is lost
+PieceKind = Literal["content", "reasoning", "name", "argument", "blank"]
+Piece = tuple[int, PieceKind]  # a marked string: the index of its message, and what it is there
+PlacedPiece = tuple[int, int, int]  # start, end and number of a piece in the text; empty if its beginning is lost
 
-_THINK_TAG = re.compile("(</?think>)")
+THINK_TAG = re.compile("(</?think>)")
 _SWITCH = re.compile(r"(<[^<>\s]{1,40}>|/[a-z_]{1,20}\b)")
 
 
@@ -62,7 +62,7 @@ class Marks:
             reply["reasoning"] = self.mark(reply["reasoning"], index, "reasoning")
         # Templates cut content at the think tags, so each part has its own marks.
         thought, tag, answer = reply["content"].rpartition("</think>")
-        parts = _THINK_TAG.split(thought)
+        parts = THINK_TAG.split(thought)
         parts[::2] = [self.mark(part, index, "reasoning") if part.strip() else part for part in parts[::2]]
         if answer.strip() or "tool_calls" not in reply:
             answer = self.mark(answer, index, "content")
@@ -84,7 +84,7 @@ class Marks:
             function["arguments"] = map_strings(arguments, mark_argument, keys=False)
         return call | {"function": function}
 
-    def mark(self, text: str, index: int, kind: Kind) -> str:
+    def mark(self, text: str, index: int, kind: PieceKind) -> str:
         core = text.strip()
         start = 0 if len(core) == len(text) else text.find(core)
         if self._exemption:
@@ -97,11 +97,11 @@ class Marks:
         self.pieces.append((index, kind))
         return f"{text[:start]}{mark}(;{core}{mark});{text[start + len(core) :]}"
 
-    def read(self, marked_text: str, text: str) -> tuple[list[Found], list[Span]] | None:
+    def read(self, marked_text: str, text: str) -> tuple[list[PlacedPiece], list[Span]] | None:
         """The pieces and the generation blocks in `text`, in order. None if the marks changed more than themselves."""
         first, *rest = marked_text.split(self._prefix)
         between, position = [first], len(first)
-        found: list[Found] = []
+        found: list[PlacedPiece] = []
         blocks: list[Span] = []
         opened: dict[str, int] = {}
         for part in rest:

@@ -5,18 +5,21 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from prebake.errors import BadRecord
-from prebake.records.chat.markers import Span, any_of, marked_spans
+from prebake.records.chat.markers import Span, marked_spans
 from prebake.records.chat.messages import Message
 from prebake.records.chat.turns import Turns
 from prebake.records.chat.values import excerpt
+from prebake.tokenizer.specials import any_of
 
-Run = tuple[int, int, int]  # start, end and index of a message: its strings, or its reply, with no other in between
+MessageSpan = tuple[
+    int, int, int
+]  # start, end and index of a message: its strings, or its reply, with no other in between
 
 NAME_MARKERS = "Name the text around a reply with --response-marker and --instruction-marker"
 
 
 class ReplyFinder:
-    """Looks for headers and endings only between the runs, where all text is the template's own."""
+    """Finds each reply by its header and ending. It looks only between the messages, at the template's own text."""
 
     def __init__(self, turns: Turns, stop: Sequence[str]) -> None:
         self._headers = turns.headers
@@ -26,7 +29,7 @@ class ReplyFinder:
         closed = any_of((*endings, *(ending for ending in turns.call_endings if ending.endswith(endings))))
         self._call_ending = re.compile(rf"{closed}|(?:{any_of(turns.call_endings)})(?:\s*(?:{any_of(endings)}))?")
 
-    def find(self, text: str, messages: list[Message], runs: list[Run]) -> list[Run]:
+    def find(self, text: str, messages: list[Message], runs: list[MessageSpan]) -> list[MessageSpan]:
         replies = []
         cursor, before, later = 0, "system", 0
         for number, (start, end, index) in enumerate(runs):
@@ -67,9 +70,9 @@ class ReplyFinder:
 
 
 def replies_by_markers(
-    text: str, messages: list[Message], runs: list[Run], markers: tuple[str, str | None], stop: Sequence[str]
-) -> list[Run]:
-    """Markers count only in the template's own text: one that a message quotes is blanked out first."""
+    text: str, messages: list[Message], runs: list[MessageSpan], markers: tuple[str, str | None], stop: Sequence[str]
+) -> list[MessageSpan]:
+    """The replies that the user's markers show. A marker that a message merely quotes does not count."""
     parts, cursor = [], 0
     for start, end, _ in runs:
         if start >= cursor:
@@ -88,9 +91,9 @@ def replies_by_markers(
     return replies
 
 
-def assign(spans: list[Span], messages: list[Message], runs: list[Run]) -> list[Run]:
+def assign(spans: list[Span], messages: list[Message], runs: list[MessageSpan]) -> list[MessageSpan]:
     """Each span with the reply that it belongs to. It is shared where it holds several."""
-    replies: list[Run] = []
+    replies: list[MessageSpan] = []
     number, owner = 0, -1
     for start, end in spans:
         held = False

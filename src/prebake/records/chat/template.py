@@ -10,9 +10,9 @@ from prebake.records.chat.dialect import Dialect
 from prebake.records.chat.each_reply import answered_turns, up_to_each_turn
 from prebake.records.chat.holes import without_holes
 from prebake.records.chat.markers import Span
-from prebake.records.chat.marks import Exemption, Found, Marks, Piece
+from prebake.records.chat.marks import Exemption, Marks, Piece, PlacedPiece
 from prebake.records.chat.messages import Chat, Message
-from prebake.records.chat.replies import NAME_MARKERS, ReplyFinder, Run, assign, replies_by_markers
+from prebake.records.chat.replies import NAME_MARKERS, MessageSpan, ReplyFinder, assign, replies_by_markers
 from prebake.records.chat.skeletons import Skeletons
 from prebake.records.chat.turns import learn_turns
 from prebake.records.chat.values import excerpt
@@ -28,6 +28,8 @@ class Rendered(NamedTuple):
 
 
 class ChatTemplate:
+    """Renders chats, and finds their replies: by generation tags, by markers, or by what the template writes."""
+
     def __init__(
         self,
         template: str,
@@ -70,7 +72,10 @@ class ChatTemplate:
             raise UsageError(f"The chat template puts nothing between a question and its reply.\n{NAME_MARKERS}.")
 
     def render(self, chat: Chat, train_on: str, protect: Callable[[str], str] | None = None) -> Rendered:
-        """`protect` is applied to every string of the chat first. With "each_reply", the last turn is trained."""
+        """A chat's text and trained characters. With "each_reply", only the last turn is trained.
+
+        `protect` is applied to every string of the chat first.
+        """
         roles = [message["role"] for message in chat.messages]
         if not roles or ("assistant" not in roles and train_on != "everything"):
             return Rendered("", [], ())
@@ -80,10 +85,7 @@ class ChatTemplate:
             if protect:
                 chat = chat.with_strings(protect)
             text = check_rendered(self._text(chat, chat.messages), self._max_size)
-            is_bare = chat.plain and not (
-                chat.tools or chat.untrained or chat.holes or chat.documents or chat.variables
-            )
-            if is_bare and not self._markers and (spans := self._skeletons.find(chat, roles, train_on, text)):
+            if chat.is_bare and not self._markers and (spans := self._skeletons.find(chat, roles, train_on, text)):
                 return Rendered(text, spans, ())
             return self.trace(chat, train_on, text)
         except RecursionError:
@@ -104,7 +106,7 @@ class ChatTemplate:
         return turns
 
     def trace(self, chat: Chat, train_on: str, text: str | None = None) -> Rendered:
-        """The full way of `render`, for a chat whose calls are converted. `text` saves rendering it once more."""
+        """`render` without the short cut of skeletons. Calls must be converted, and `text` saves one rendering."""
         messages = chat.messages
         roles = [message["role"] for message in messages]
         text = self._text(chat, messages) if text is None else text
@@ -151,7 +153,7 @@ class ChatTemplate:
             raise BadRecord("the chat template drops tool calls", _KEEP_CALLS)
         return self.dialect.convert_calls(messages)
 
-    def _locate(self, chat: Chat, text: str) -> tuple[list[Piece], list[Found], list[Span]]:
+    def _locate(self, chat: Chat, text: str) -> tuple[list[Piece], list[PlacedPiece], list[Span]]:
         for exemption in _EXEMPTIONS:
             marks = Marks(text, exemption)
             tags = marks.tags() if self._tagged else None
@@ -167,9 +169,12 @@ class ChatTemplate:
         )
 
     def _check_losses(
-        self, messages: list[Message], pieces: list[Piece], found: list[Found], first: int
+        self, messages: list[Message], pieces: list[Piece], found: list[PlacedPiece], first: int
     ) -> tuple[str, ...]:
-        """Reasoning before the message `first` is not missed, since another document trains it."""
+        """Refuse a chat of which the template drops a message or a call, and return a note if it drops reasoning.
+
+        Reasoning before the message `first` is not missed, since another document trains it.
+        """
         kept = {number for start, end, number in found if start < end}
         if len(kept) == len(pieces):
             return ()
@@ -200,9 +205,9 @@ def _is_empty(reply: Message) -> bool:
     return not (reply["content"].strip() or "tool_calls" in reply or reply.get("function_calls"))
 
 
-def _runs(roles: list[str], pieces: list[Piece], found: list[Found]) -> list[Run]:
+def _runs(roles: list[str], pieces: list[Piece], found: list[PlacedPiece]) -> list[MessageSpan]:
     """The messages in the order of the text. A reply without a marked string stands in its turn, at -1."""
-    runs: list[Run] = []
+    runs: list[MessageSpan] = []
     seen = set()
     for start, end, number in found:
         index = pieces[number][0]
@@ -217,7 +222,7 @@ def _runs(roles: list[str], pieces: list[Piece], found: list[Found]) -> list[Run
     if len(placed) == len(roles):
         return runs
     missing = [index for index in reversed(range(len(roles))) if roles[index] == "assistant" and index not in placed]
-    complete: list[Run] = []
+    complete: list[MessageSpan] = []
     for run in runs:
         while missing and missing[-1] < run[2]:
             complete.append((-1, -1, missing.pop()))
@@ -225,7 +230,9 @@ def _runs(roles: list[str], pieces: list[Piece], found: list[Found]) -> list[Run
     return complete + [(-1, -1, index) for index in reversed(missing)]
 
 
-def _trained(replies: list[Run], roles: list[str], untrained: frozenset[int], train_on: str, size: int) -> list[Span]:
+def _trained(
+    replies: list[MessageSpan], roles: list[str], untrained: frozenset[int], train_on: str, size: int
+) -> list[Span]:
     if train_on == "everything":
         edges = [0, *(edge for start, end, index in replies if index in untrained for edge in (start, end)), size]
         return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]

@@ -17,8 +17,8 @@ from prebake.records.chat.dialect import (
     probing_call,
     say,
 )
-from prebake.records.chat.markers import any_of
 from prebake.records.chat.messages import Message
+from prebake.tokenizer.specials import any_of
 
 # Stands in for the added tokens where a template is used with a tokenizer that lacks them.
 _LOOKS_LIKE_TOKEN = r"<[^<>\s]+>|\[/?[A-Z_]+\]|\[\|\w+\|\]"
@@ -125,7 +125,7 @@ class _Prober:
         return [ending for ending in endings if ending]
 
     def openers(self, header: str) -> dict[str, str]:
-        """Each token comes with the whitespace that the template puts before it."""
+        """The token that opens the turn after a reply, by that turn's role, with the whitespace before it."""
         if self._tokens(self._after(ANSWER, [_QUESTION, _ANSWER])):
             return {}
         cases = [(ANSWER, _ANSWER, _AGAIN), (ANSWER, _ANSWER, say("system", RULE))]

@@ -87,9 +87,9 @@ class Kind(Generic[T]):
         raise NotImplementedError
 
     def results(self, record: Record, notes: Counter[str]) -> list[T | str]:
-        """The same as a list, for a kind that can make several documents of a record."""
+        """What a call gives, as a list. A kind that can make several documents of a record overrides this."""
         return [self(record, notes)]
 
     def all_at_once(self, records: Sequence[Record], notes: Counter[str]) -> list[T] | None:
-        """What a call for each record would give and note, if all are usable and there is a quicker way. Else None."""
+        """A short cut that gives and notes the same as a call for each record, or None to have them called."""
         return None

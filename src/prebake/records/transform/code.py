@@ -86,7 +86,7 @@ def _named_transform(named: str, folder: str) -> TransformCode:
 
 
 def _content_keys(path: str) -> Iterator[str]:
-    """One for a file, or for each file in a folder or of a pattern."""
+    """A key for the content of each file that a path, a folder or a pattern names."""
     matches = [path] if files.exists(path) else files.glob(path)
     if not matches:
         raise UsageError(f"{files.display(path)}, in transform_files: no such file or folder. Check the path.")
@@ -105,6 +105,7 @@ def _is_installed(root: Path, name: str) -> bool:
 
 
 def _collect(root: Path, name: str) -> dict[str, Module]:
+    """The module of this name under `root`, with the local modules that it imports, directly or through others."""
     top, installed = name.partition(".")[0], _is_installed(root, name)
     modules: dict[str, Module] = {}
     waiting = [name]

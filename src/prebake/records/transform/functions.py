@@ -74,6 +74,8 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 
 class _Walk:
+    """Goes through a function and all that it refers to, making their key and noting the user's modules."""
+
     def __init__(self) -> None:
         self.modules: set[ModuleType] = set()  # the user's own, which workers must not import
         self.files: set[str] = set()  # that hold the code

@@ -90,6 +90,8 @@ class TransformTokenizer:
 
 
 class Transform:
+    """A source's transform, loaded and bound to its arguments. Calling it gives the records that a record becomes."""
+
     def __init__(self, code: TransformCode, source: Source, spec: TokenizerSpec, engine: "Engine | None" = None):
         self._code = code
         self._name = source.transform

@@ -4,7 +4,7 @@ A change ends one order and starts another at the same position. All that crosse
 for each source, so a state holds no history beyond the passes that are under way.
 
 New weights, and sources that come or go, only move on from the cursors. When a source itself changes, the remainder of
-its pass becomes a `Rest` made of parts, and ordinary passes follow it:
+its pass becomes a `Rest` made of portions, and ordinary passes follow it:
 
     read so far     the rest of the pass                                        later passes
     # # # # # #     the unread rows as they were, or their tokens packed anew   all documents, as the recipe packs them

@@ -153,7 +153,7 @@ def _corrects(new: Shard, old: Shard) -> bool:
 
 
 def _from_the_edges(positions: list[int]) -> list[int]:
-    """Those next to a kept shard first: regrouped documents lie there, however much was added between them."""
+    """The fresh shards, with those next to a kept one first, since regrouped documents lie there."""
     runs = np.split(np.array(positions, np.int64), np.flatnonzero(np.diff(positions) > 1) + 1)
     depths = ((min(n, len(run) - 1 - n), position) for run in runs for n, position in enumerate(run.tolist()))
     return [position for _, position in sorted(depths)]

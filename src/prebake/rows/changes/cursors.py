@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from prebake.recipe.schema import RowSettings
 from prebake.rows.changes.earlier import Earlier
 from prebake.rows.changes.rest import Rest
-from prebake.rows.changes.saved import Cursor, Part, Stint, parsed
+from prebake.rows.changes.saved import Cursor, Portion, Stint, parsed
 from prebake.rows.layout import Layout
 from prebake.rows.repack import layout_of
 from prebake.store.manifest import SourceEntry
@@ -49,14 +49,14 @@ def moved_on(sources: Sequence[Reached], weighted: bool) -> list[Cursor]:
     return cursors
 
 
-def data_of(name: str, parts: Sequence[Part], earlier: Earlier) -> dict[str, SourceEntry]:
-    """The versions of a source that these parts are read from, by their fingerprints."""
-    needed = (data for part in parts for data in (part.data, part.added_to) if data)
+def data_of(name: str, portions: Sequence[Portion], earlier: Earlier) -> dict[str, SourceEntry]:
+    """The versions of a source that these portions are read from, by their fingerprints."""
+    needed = (data for portion in portions for data in (portion.data, portion.added_to) if data)
     return {data: earlier.source(name, data).sources[0] for data in needed}
 
 
 def carried_over(cursor: Cursor, fresh: Cursor, source: SourceEntry, layout: Layout, earlier: Earlier) -> Cursor:
-    """`cursor`, for the source as it is now. `fresh` is the cursor that it would have in a new run."""
+    """A saved `cursor`, moved to the source as it is now. `fresh` is the cursor that it would have in a new run."""
     if (cursor.data, cursor.settings) == (fresh.data, fresh.settings):
         return cursor
     folder, split, epoch = layout.folder, layout.split, cursor.epoch
@@ -69,27 +69,29 @@ def carried_over(cursor: Cursor, fresh: Cursor, source: SourceEntry, layout: Lay
     if not cursor.rest and left == former_rows:
         return replace(fresh, place=epoch * layout.rows, epoch=epoch)
 
-    def rest_of(parts: Sequence[Part]) -> Rest:
-        return Rest(folder, split, data_of(source.name, parts, earlier), parts, epoch)
+    def rest_of(portions: Sequence[Portion]) -> Rest:
+        return Rest(folder, split, data_of(source.name, portions, earlier), portions, epoch)
 
-    rest = rest_of(cursor.rest or [Part(cursor.data, (Stint(cursor.settings, cursor.window),))])
-    parts, stint = rest.parts_after(rest.rows - left), Stint(fresh.settings, fresh.window)
+    rest = rest_of(cursor.rest or [Portion(cursor.data, (Stint(cursor.settings, cursor.window),))])
+    portions, stint = rest.portions_after(rest.rows - left), Stint(fresh.settings, fresh.window)
     if cursor.settings != fresh.settings:
-        parts = [replace(part, stints=(*(old for old in part.stints if old.taken), stint)) for part in parts]
+        portions = [
+            replace(portion, stints=(*(old for old in portion.stints if old.taken), stint)) for portion in portions
+        ]
     if cursor.data != fresh.data:
-        parts.append(Part(fresh.data, (stint,), added_to=cursor.data))
-    rest = rest_of(parts)
-    parts = _sharing_window(parts, rest.left, stint)
-    return replace(fresh, place=(epoch + 1) * layout.rows - rest.rows, epoch=epoch, rest=tuple(parts))
+        portions.append(Portion(fresh.data, (stint,), added_to=cursor.data))
+    rest = rest_of(portions)
+    portions = _sharing_window(portions, rest.left, stint)
+    return replace(fresh, place=(epoch + 1) * layout.rows - rest.rows, epoch=epoch, rest=tuple(portions))
 
 
-def _sharing_window(parts: Sequence[Part], rows: Sequence[int], new: Stint) -> list[Part]:
-    """The parts that have rows. They are read side by side, so those that begin a `new` stint share its window."""
+def _sharing_window(portions: Sequence[Portion], rows: Sequence[int], new: Stint) -> list[Portion]:
+    """The portions that have rows. They are read side by side, so those that begin a `new` stint share its window."""
     return [
-        replace(part, stints=(*part.stints[:-1], replace(new, window=new.window * count // sum(rows))))
-        if part.stints[-1] is new and new.window
-        else part
-        for part, count in zip(parts, rows, strict=True)
+        replace(portion, stints=(*portion.stints[:-1], replace(new, window=new.window * count // sum(rows))))
+        if portion.stints[-1] is new and new.window
+        else portion
+        for portion, count in zip(portions, rows, strict=True)
         if count
     ]
 

@@ -30,7 +30,7 @@ class Fingerprints:
         return Fingerprints, ()
 
     def of(self, sources: Iterable[SourceEntry], former: bool = False) -> str:
-        """With `former`, the shards are named as release 0.1 named them."""
+        """The fingerprint of these sources. With `former`, their shards are named as release 0.1 named them."""
         return identity.data_fingerprint((s.name, s.fine_tuning, self._checksums(s, former)) for s in sources)
 
     def match(self, sources: Sequence[SourceEntry], fingerprint: Any) -> bool:
@@ -43,13 +43,15 @@ class Fingerprints:
         return self._known[key][1]
 
 
-class Found(NamedTuple):
+class SavedData(NamedTuple):
+    """Sources as they were when a state was saved, and the manifest that holds them."""
+
     sources: list[SourceEntry]
     manifest: Manifest | None  # None if they are among the sources that are being read
 
 
 class Earlier:
-    """Looks first at `own`, the sources that are being read, and only then at the manifests in the folder."""
+    """Finds earlier data by its fingerprint: in `own`, the sources being read, or else in the folder's versions."""
 
     def __init__(
         self, folder: Folder, tokenizer: TokenizerEntry, own: Sequence[SourceEntry], fingerprints: Fingerprints
@@ -58,11 +60,11 @@ class Earlier:
         self._read: dict[str | None, Manifest] = {}  # by version; None is the present one
         self._growths: dict[str, str] = {}
 
-    def data(self, state: State) -> Found:
+    def data(self, state: State) -> SavedData:
         """The sources that a state's rows were read from."""
         for sources, manifest in self._candidates():
             if selection := self._selection(sources, state):
-                return Found(selection, manifest)
+                return SavedData(selection, manifest)
         raise Refusal(
             "the data is not the same (its documents, its tokenizer or its sources have changed), and no version in "
             f"{files.display(self._folder.url)} has the data that the state was saved on",
@@ -70,12 +72,12 @@ class Earlier:
             "present one again.",
         )
 
-    def source(self, name: str, fingerprint: str) -> Found:
+    def source(self, name: str, fingerprint: str) -> SavedData:
         """One source as it was when it had this fingerprint."""
         for sources, manifest in self._candidates():
             for source in sources:
                 if source.name == name and self.fingerprints.of([source]) == fingerprint:
-                    return Found([source], manifest)
+                    return SavedData([source], manifest)
         raise Refusal(
             f'source "{name}" is in a pass over an earlier version, which {files.display(self._folder.url)} no longer '
             "has",
@@ -100,7 +102,7 @@ class Earlier:
             return None
         return version_of(best)
 
-    def check_tokenizer(self, found: Found) -> None:
+    def check_tokenizer(self, found: SavedData) -> None:
         """Refuse a tokenizer in which an earlier id stands for another token. It may have gained tokens."""
         former = found.manifest.tokenizer if found.manifest else self._tokenizer
         if former.files.get("tokenizer.json") == self._tokenizer.files.get("tokenizer.json"):
@@ -110,13 +112,13 @@ class Earlier:
             named = f" (it was {former.name} and is now {self._tokenizer.name})" * (former.name != self._tokenizer.name)
             raise Refusal(f"the tokenizer is another{named}, so its ids mean other text")
 
-    def growth(self, found: Found, old: SourceEntry, new: SourceEntry) -> str:
+    def growth(self, found: SavedData, old: SourceEntry, new: SourceEntry) -> str:
         """What a source has gained, in words. If it has changed in any other way, that is refused."""
         if (key := self.fingerprints.of([old, new])) not in self._growths:
             self._growths[key] = self._growth(found, old, new)
         return self._growths[key]
 
-    def _growth(self, found: Found, old: SourceEntry, new: SourceEntry) -> str:
+    def _growth(self, found: SavedData, old: SourceEntry, new: SourceEntry) -> str:
         additions, name = Additions(self._folder, old, new), f'source "{new.name}"'
         if additions.gone and (settings := list(self._other_settings(found.manifest, new))):
             raise Refusal(f"{name} has other documents, since {', '.join(settings)}")

@@ -13,7 +13,7 @@ from prebake.order.epochs import Epochs
 from prebake.order.spans import NO_SPANS, united
 from prebake.recipe.schema import RowSettings, Split
 from prebake.rows.changes.additions import Additions
-from prebake.rows.changes.saved import Part, Stint, parsed
+from prebake.rows.changes.saved import Portion, Stint, parsed
 from prebake.rows.layout import Layout
 from prebake.rows.repack import layout_of
 from prebake.rows.shuffling import shuffle_of
@@ -27,13 +27,13 @@ _SHARD_STEP = 2**40  # more tokens than any shard has
 
 
 class Rest:
-    """Mixes the unread rows of some parts evenly, each row once. `sources` has their data by its fingerprint."""
+    """Mixes the unread rows of some portions evenly, each row once. `sources` has their data by its fingerprint."""
 
     def __init__(
-        self, folder: Folder, split: Split, sources: Mapping[str, SourceEntry], parts: Sequence[Part], epoch: int
+        self, folder: Folder, split: Split, sources: Mapping[str, SourceEntry], portions: Sequence[Portion], epoch: int
     ) -> None:
-        self._parts = parts
-        self._readings = [_read_part(folder, split, sources, part, epoch) for part in parts]
+        self._portions = portions
+        self._readings = [_read_portion(folder, split, sources, portion, epoch) for portion in portions]
         self.layouts = [reading.layout for reading in self._readings]
         self.left = [reading.layout.rows - reading.taken for reading in self._readings]
         self.rows = sum(self.left)
@@ -41,21 +41,24 @@ class Rest:
 
     def locate(self, numbers: Ints) -> list[tuple[Layout, Ints, Ints]]:
         """For each layout involved, indices into `numbers` and the rows of that layout which stand there."""
-        parts, earlier = self._dealer.locate(numbers)
-        readings = ((self._readings[part], indices) for part, indices in groups(parts))
+        portions, earlier = self._dealer.locate(numbers)
+        readings = ((self._readings[portion], indices) for portion, indices in groups(portions))
         return [(each.layout, indices, each.rows(each.taken + earlier[indices])) for each, indices in readings]
 
-    def parts_after(self, rows: int) -> list[Part]:
-        """The parts that still have rows once so many have been read."""
+    def portions_after(self, rows: int) -> list[Portion]:
+        """The portions that still have rows once so many have been read."""
         return [
-            replace(part, stints=(*part.stints[:-1], replace(part.stints[-1], taken=part.stints[-1].taken + count)))
-            for part, count, left in zip(self._parts, self._dealer.counts(rows), self.left, strict=True)
+            replace(
+                portion,
+                stints=(*portion.stints[:-1], replace(portion.stints[-1], taken=portion.stints[-1].taken + count)),
+            )
+            for portion, count, left in zip(self._portions, self._dealer.counts(rows), self.left, strict=True)
             if count < left
         ]
 
 
 class _Reading:
-    """A part's rows in one stint. `before` gives, for each of its shards, the tokens that are not in those rows."""
+    """A portion's rows in one stint. `before` gives, for each of its shards, the tokens that are not in those rows."""
 
     def __init__(
         self, layout: Layout, may_cut: bool, stint: Stint, epoch: int, before: Callable[[int], Ints] | None
@@ -111,15 +114,17 @@ class _Reading:
         return np.stack((starts, np.where(stops == cuts[documents], offsets[documents + 1], stops)), axis=1)
 
 
-def _read_part(folder: Folder, split: Split, sources: Mapping[str, SourceEntry], part: Part, epoch: int) -> _Reading:
-    """The part's last stint. Layouts are kept in the machine's cache, so only the first call reads any shard."""
-    source, numbers, before = sources[part.data], None, None
-    if part.added_to:
-        additions = Additions(folder, sources[part.added_to], source)
+def _read_portion(
+    folder: Folder, split: Split, sources: Mapping[str, SourceEntry], portion: Portion, epoch: int
+) -> _Reading:
+    """The portion's last stint. Layouts are kept in the machine's cache, so only the first call reads any shard."""
+    source, numbers, before = sources[portion.data], None, None
+    if portion.added_to:
+        additions = Additions(folder, sources[portion.added_to], source)
         numbers = additions.fresh
         before = _old_spans(additions)
-    for count, stint in enumerate(part.stints):
-        left_out = before and LeftOut(key_of(replace(part, stints=part.stints[:count]), epoch), before)
+    for count, stint in enumerate(portion.stints):
+        left_out = before and LeftOut(key_of(replace(portion, stints=portion.stints[:count]), epoch), before)
         layout = layout_of(folder, source, split, parsed(stint.settings, RowSettings), left_out, numbers)
         reading = _Reading(layout, source.fine_tuning, stint, epoch, before)
         before = reading.seen

@@ -98,8 +98,8 @@ class PreparedResuming(Generic[Order]):
         for name, (cursor, rows, place) in order.reached(self._state.rows).items():
             done = Reached(cursor, rows, place).passes_done
             line = f'"{name}" is in pass {done + 1:,}, with {(done + 1) * rows - place:,} rows of it to go'
-            parts = cursor.rest if done == cursor.epoch else ()
-            holders = (self._earlier.source(name, data).manifest for data in data_of(name, parts, self._earlier))
+            portions = cursor.rest if done == cursor.epoch else ()
+            holders = (self._earlier.source(name, data).manifest for data in data_of(name, portions, self._earlier))
             if versions := ", ".join(sorted({version_of(manifest) for manifest in holders if manifest})):
                 line += f"; until then, keep version {versions} from prebake clean"
             yield line

@@ -20,19 +20,19 @@ def reading_settings(settings: RowSettings) -> dict[str, Any]:
 
 
 class Stint(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One way in which a part was packed and shuffled, and how many of those rows were taken."""
+    """One way in which a portion was packed and shuffled, and how many of those rows were taken."""
 
     settings: dict[str, Any]  # as `reading_settings` gives them
     window: int | None = None
     taken: int = 0
 
 
-class Part(msgspec.Struct, frozen=True, omit_defaults=True):
+class Portion(msgspec.Struct, frozen=True, omit_defaults=True):
     """Documents of a source that are read in the rest of a pass. Each stint packs what those before it left."""
 
     data: str  # the fingerprint of the source that holds them
     stints: tuple[Stint, ...]
-    added_to: str | None = None  # the fingerprint of an earlier source, whose documents are no part of this
+    added_to: str | None = None  # the fingerprint of an earlier source, whose documents are left out of this
 
 
 class Cursor(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -47,7 +47,7 @@ class Cursor(msgspec.Struct, frozen=True, omit_defaults=True):
     epoch: int = 0
     settings: dict[str, Any] = {}
     window: int | None = None  # fixed, since a shuffle depends on it and the weights that gave it may change
-    rest: tuple[Part, ...] = ()
+    rest: tuple[Portion, ...] = ()
     strand: tuple[int, float] | None = None  # in a stream: its number and its share, on which the pools depend
 
 

@@ -19,7 +19,7 @@ FILE_TOKENS = 2**26
 
 
 def write_dataset_dict(splits: Mapping[str, Iterable[DocumentBatch]], folder: str, key: str) -> None:
-    """`key` stands for the content. `datasets` names its caches after it, so other data must have another."""
+    """Write each split into `folder`. `datasets` names its caches after `key`, so other data must have another."""
     for split, chunks in splits.items():
         (place := Path(folder, split)).mkdir()
         state: dict[str, Any] = {
@@ -50,7 +50,7 @@ def _write_files(chunks: Iterable[DocumentBatch], folder: Path) -> list[str]:
 
 
 def _table(chunk: DocumentBatch) -> Any:
-    """The trainers' collators pass on every column of plain examples, so those have no others."""
+    """A chunk's columns. Plain examples get only three, since the trainers' collators pass all on to the model."""
     sides, others = named_sides(chunk), verdict_columns(chunk)
     # The rest is what LLaMA-Factory's collators look up in pairs and in feedback.
     if "label" in others:

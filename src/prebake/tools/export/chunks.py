@@ -46,7 +46,7 @@ def document_chunks(
 
 
 def row_chunks(rows: Rows, masks: bool, origins: bool) -> Iterator[DocumentBatch]:
-    """Each row takes the place of a document."""
+    """The rows in chunks, in which each row takes the place of a document."""
     settings = order_of(rows).settings
     step = max(1, min(4096, CHUNK_TOKENS // settings.seq_len))
     for start in range(0, len(rows), step):

@@ -19,11 +19,12 @@ SEVERAL_TURNS, TAILS, UNTRAINED = "several turns", "tails", "untrained"
 
 
 def write_tokens(chunks: Iterable[DocumentBatch], folder: str) -> None:
+    """Write the layout for pretraining."""
     _write(_arrays(chunks), "tokens", "ndarray:int32", folder)
 
 
 def write_turns(chunks: Iterable[DocumentBatch], folder: str) -> Counter[str]:
-    """Counts the samples with several turns, with an untrained tail, and with nothing to train."""
+    """Write the layout for fine-tuning. Returns how many samples have several turns, a tail, or nothing to train."""
     counts: Counter[str] = Counter()
     _write(_turns(chunks, counts), "turns", "json", folder)
     return counts

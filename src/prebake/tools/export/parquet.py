@@ -56,7 +56,7 @@ def _table(chunk: DocumentBatch) -> Any:
 
 
 def _plain(origin: Origin | None) -> tuple[Any, ...] | None:
-    """Ids become text, since a column has one type."""
+    """An origin as a value of `_ORIGIN_TYPE`. Its id becomes text, since a column has one type."""
     if origin is None:
         return None
     return (origin.source, origin.file, origin.line, None if origin.id is None else str(origin.id))
@@ -67,5 +67,5 @@ def _lists(values: NDArray[Any], offsets: Ints) -> Any:
 
 
 def _int32(values: NDArray[Any]) -> Any:
-    """`pa.array` would import pandas."""
+    """The values as an Arrow array, made without `pa.array`, which would import pandas."""
     return pa.Array.from_buffers(pa.int32(), len(values), [None, pa.py_buffer(np.ascontiguousarray(values, np.int32))])

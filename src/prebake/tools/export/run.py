@@ -1,7 +1,5 @@
-"""What an export holds, what it must refuse, and what its user has to know."""
+"""An export from start to end: choose what it holds, write it unless it is there already, and sum it up."""
 
-import logging
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,19 +9,15 @@ from msgspec.structs import replace
 from prebake import files
 from prebake.build.exported import facts_of
 from prebake.documents import DocumentBatch
-from prebake.errors import DataError, UsageError
+from prebake.errors import DataError
 from prebake.identity import key_of
-from prebake.messages import NO_ORIGINS
-from prebake.recipe.schema import JUDGED_KINDS, SPLITS, Split
+from prebake.recipe.schema import SPLITS, Split
 from prebake.rows.dataset import Dataset, stored_of
-from prebake.rows.order import judged_kind
-from prebake.rows.rows import Rows, order_of
+from prebake.rows.rows import order_of
 from prebake.store.manifest import SourceEntry
-from prebake.tools.export import mds, megatron
+from prebake.tools.export import checks, mds, megatron
 from prebake.tools.export.chunks import document_chunks, row_chunks
 from prebake.tools.export.staging import Destination
-
-warn = logging.getLogger("prebake").warning
 
 # llm-foundry cuts each sample at max_seq_len and shuffles by itself, so its own converters concatenate in order.
 _PRETRAINING_ROWS = {"packing": "concat", "shuffle": False}
@@ -46,17 +40,9 @@ def export(
 
     Without a `split`, the format `datasets` gets every split that has documents, and the others get the train split.
     """
-    path = _local(destination, to)
+    path = checks.local_path(destination, to)
     sources = stored_of(data).sources(source)
-    if origins and to != "parquet":
-        raise UsageError("Only Parquet has a place for origins.\nPass --to parquet, or leave out --origins.")
-    if origins and not all(entry.origins for entry in sources):
-        raise UsageError(NO_ORIGINS)
-    if sources[0].kind in JUDGED_KINDS and (drop_masks or to not in ("parquet", "datasets")):
-        raise UsageError(
-            f"This is {sources[0].kind} data, which only Parquet and datasets can hold, and only with its masks.\n"
-            "Export it so, or prepare one side of pairs for fine-tuning by naming it with --completion."
-        )
+    checks.check_format(sources, to, drop_masks, origins)
     documents = {name: sum(s.kept(name).documents for entry in sources for s in entry.shards) for name in SPLITS}
     both = to == "datasets" and split is None and documents["validation"]
     splits = SPLITS if both else (split or "train",)
@@ -69,19 +55,19 @@ def export(
     if to == "datasets" and row_settings is not None:
         row_settings = {**_UNPACKED_ROWS, **row_settings}
     if to == "megatron":
-        _check_megatron(masked if not drop_masks else [], row_settings)
+        checks.check_megatron(masked if not drop_masks else [], row_settings)
 
     written: dict[str, _Counted] = {}
     orders = []
     for name in splits:
         if row_settings is None:
-            _warn_of_weights(sources, name, to)
+            checks.warn_of_weights(sources, name, to)
             written[name] = _Counted(document_chunks(stored_of(data).folder, sources, name, not drop_masks, origins))
             continue
         # Beside the train rows, num_rows is about those alone.
         given = {key: value for key, value in row_settings.items() if key != "num_rows" or name == splits[0]}
         rows = data.rows(name, source, **given)
-        _check_rows(rows, to, turns, drop_masks)
+        checks.check_rows(rows, to, turns, drop_masks)
         orders.append((order_of(rows).identity(), len(rows)))
         written[name] = _Counted(row_chunks(rows, not drop_masks, origins))
 
@@ -127,16 +113,9 @@ def _content(entry: SourceEntry, origins: bool) -> Any:
     return replace(entry, shards=checksums, layouts={}, repeats=UNSET, origins=entry.origins if origins else None)
 
 
-def _warn_of_weights(sources: Sequence[SourceEntry], split: Split, to: str) -> None:
-    if split == "train" and len(sources) > 1 and sources[0].weight is not None:
-        blend = "blend with --data-path" if to == "megatron" else "mix, or pass --rows --packing none"
-        warn(
-            "The recipe's weights are not applied: each document is exported once. "
-            f"Export each --source for the trainer to {blend}."
-        )
-
-
 class _Counted:
+    """Passes chunks on to a writer, and counts their documents or rows and their tokens."""
+
     def __init__(self, chunks: Iterator[DocumentBatch]) -> None:
         self._chunks = chunks
         self.items = self.tokens = 0
@@ -148,64 +127,16 @@ class _Counted:
             yield chunk
 
 
-def _local(destination: str, to: str) -> str:
-    if files.is_remote(path := files.absolute(destination)):
-        raise UsageError(
-            f"{files.display(path)} is not on a disk, and a bucket cannot take several files all at once.\n"
-            "Export to a folder, then copy that."
-        )
-    if to == "megatron" and os.path.basename(destination) in ("", ".", ".."):
-        example = os.path.join(destination, "train")
-        raise UsageError(f"For Megatron, -o is the prefix of a .bin and an .idx file, such as {example}.")
-    return path
-
-
-def _check_megatron(masked: list[str], row_settings: Mapping[str, Any] | None) -> None:
-    if row_settings is not None:
-        raise UsageError("Megatron makes its own rows from whole documents.\nLeave out --rows and the row flags.")
-    if masked:
-        raise UsageError(
-            f'Source "{masked[0]}" has loss masks, which Megatron\'s format cannot hold.\n'
-            "Pass --drop-masks to train on every token, prompts too; or choose another --source, or another format."
-        )
-
-
-def _check_rows(rows: Rows, to: str, turns: bool, drop_masks: bool) -> None:
-    settings = order_of(rows).settings
-    if to == "mds" and not (turns or drop_masks) and settings.stride:
-        raise UsageError(
-            "llm-foundry's pretraining layout cannot mask the overlap of a stride.\n"
-            "Pass --drop-masks to train on the overlap again, or --packing best_fit to have none."
-        )
-    for warning in rows.info()["warnings"]:
-        warn("%s", warning)
-    if settings.packing == "none" or settings.attend_across or judged_kind(order_of(rows)):
-        return
-    if to == "parquet":
-        warn(
-            "A row holds several documents. A trainer that ignores position_ids and seq_lengths, as fms-hf-tuning "
-            "does, lets attention cross them; for such a one, pass --packing none."
-        )
-    elif turns or to == "datasets":
-        reader = "llm-foundry" if turns else "a trainer that reads this format"
-        warn(f"A row holds several documents, and {reader} lets attention cross them. Pass --packing none.")
-    else:
-        warn(
-            "A row holds several documents. llm-foundry lets attention cross them, unless its dataset has "
-            "eos_token_id and its model attn_uses_sequence_id."
-        )
-
-
 def _write_mds(chunks: _Counted, folder: str, turns: bool) -> None:
     if not turns:
         mds.write_tokens(chunks, folder)
-    else:
-        counts = mds.write_turns(chunks, folder)
-        chunks.items -= counts[mds.UNTRAINED]
-        for reason, message in (
-            (mds.SEVERAL_TURNS, "have several replies. Set target_responses: all, or llm-foundry trains the last only"),
-            (mds.TAILS, "lose the untrained tokens after their last reply, for which the layout has no place"),
-            (mds.UNTRAINED, "have nothing to train, and are left out"),
-        ):
-            if counts[reason]:
-                warn(f"{counts[reason]:,} samples {message}.")
+        return
+    counts = mds.write_turns(chunks, folder)
+    chunks.items -= counts[mds.UNTRAINED]
+    for reason, message in (
+        (mds.SEVERAL_TURNS, "have several replies. Set target_responses: all, or llm-foundry trains the last only"),
+        (mds.TAILS, "lose the untrained tokens after their last reply, for which the layout has no place"),
+        (mds.UNTRAINED, "have nothing to train, and are left out"),
+    ):
+        if counts[reason]:
+            checks.warn(f"{counts[reason]:,} samples {message}.")

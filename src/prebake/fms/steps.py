@@ -26,7 +26,7 @@ class _Arguments:
         self.asked: list[str] = []
 
     def take(self, sort: type, *names: str, default: Any = _REQUIRED) -> Any:
-        """The first name is today's, and the others are older ones."""
+        """An argument's value, which must be of this `sort`. Its first name is today's, and the others are older."""
         self.asked += names
         name = next((name for name in names if self.values.get(name) is not None), None)
         if name is None and default is _REQUIRED:
@@ -43,12 +43,13 @@ class _Arguments:
         return [str(column) for column in self.take(list, name)]
 
     def is_old(self) -> bool:
+        """Whether the arguments have the names of earlier releases, in which some handlers behaved otherwise."""
         return "dataset_text_field" in self.values and self.values.keys().isdisjoint(
             ("text_column_name", "formatted_text_column_name")
         )
 
     def tokenizing(self, truncates: bool) -> Step:
-        """As in transformers, a max_length truncates unless told not to, and defaults to the model's limit."""
+        """A step's `limit` and `special`. As in transformers, a max_length truncates unless told not to."""
         options = {key: self.values[key] for key in {"truncation", "max_length"} & self.values.keys() & {*self.asked}}
         inner = _Arguments({**options, **self.take(dict, "tokenizer_kwargs", default={})}, self.place, None)
         length = inner.take(int, "max_length", default=None)
@@ -152,7 +153,7 @@ _HANDLERS: dict[str, Callable[[_Arguments], Step]] = {
 
 
 def read_steps(dataset: DataSet, place: str, model_limit: int | None) -> list[Step]:
-    """`model_limit` is the tokenizer's model_max_length."""
+    """The steps for all of a dataset's handlers. `model_limit` is the tokenizer's model_max_length."""
     steps = [_rename(dataset.rename_columns)] if dataset.rename_columns else []
     if dataset.retain_columns:
         steps.append({"do": "select", "names": dataset.retain_columns, "drop": "all"})
