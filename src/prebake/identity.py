@@ -118,11 +118,12 @@ def unsigned(value: Any) -> str:
 
 
 def tokenizer_key(stored_files: Iterable[bytes]) -> str:
+    """Stands for a tokenizer, given the files that a dataset keeps of it."""
     return xxhash.xxh3_128_hexdigest(" ".join(map(xxhash.xxh3_128_hexdigest, stored_files)).encode())
 
 
 def transform_key(module: str, function: str, sources: Mapping[str, bytes]) -> str:
-    """`sources` holds the code of the transform's module, and of the local modules that it imports."""
+    """Stands for a transform. `sources` holds the code of its module, and of the local modules that it imports."""
     own = OWN_TRANSFORM_KEYS.get(f"{module}:{function}")
     return own or xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([module, function, sorted(sources.items())]))
 
@@ -175,7 +176,7 @@ def reuse_key(source: str, revision: int, id_column: str | None) -> str:
 
 
 def companion_key(reuse: str, digest: str, ids: Any) -> str:
-    """`ids` are those of a table, which its unit's digest leaves out."""
+    """Names a companion. `ids` are the columns of a table that its unit's digest leaves out."""
     return key_of(reuse, digest, msgspec.to_builtins(ids))
 
 
@@ -191,7 +192,7 @@ def listing_key(source: Source) -> str:
 
 
 def receipt_key(reuse: str, unit_size: int, task: Any) -> str:
-    """An edited file has another stamp, so its task has no receipt and is hashed again."""
+    """Names a task's receipt. An edited file has another stamp, so its task has no receipt and is read again."""
     # A hub file's stamp names its content, so a commit that leaves the file alone keeps its receipt.
     return key_of(reuse, unit_size, _HUB_COMMIT.sub(r"\1/", unsigned(task)))
 
@@ -254,12 +255,12 @@ def _packing(settings: RowSettings, split: Split) -> tuple[Any, ...]:
 
 
 def data_fingerprint(sources: Iterable[tuple[str, bool, list[str]]]) -> str:
-    """Each source is its name, whether it is for fine-tuning, and the checksums of its shards."""
+    """Stands for prepared data. Each source is its name, whether it is for fine-tuning, and its shards' checksums."""
     return key_of(list(sources))
 
 
 def stream_fingerprint(recipe: Recipe, settings: Sequence[str], ranges: Iterable[tuple[int, Range]]) -> str:
-    """`settings` holds each source's `settings_key`, and each range comes after the number of its source.
+    """Stands for a stream's data. `settings` has each source's `settings_key`; a range follows its source's number.
 
     No file has been read when a stream starts, so content is checked later, by `pool_checksum`.
     """

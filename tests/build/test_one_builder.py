@@ -10,6 +10,8 @@ import pytest
 
 import prebake
 from prebake.build import once
+from prebake.build.failure import Failure
+from prebake.store.manifest import NewerFormat
 from tests.services.seaweed import free_ports
 from tests.support import GPT2, gpt2_ids, kill_marked, processes_marked, sentences, wait_until, write_jsonl
 
@@ -170,17 +172,18 @@ def test_a_bad_record_reaches_every_rank_and_no_later_run(job):
     assert job.result(0) == job.result(1) == tokens()
 
 
-def test_an_error_reaches_the_waiters_of_its_attempt_only(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("raised", "told"), [(prebake.DataError,) * 2, (NewerFormat, prebake.StorageError)])
+def test_an_error_reaches_the_waiters_of_its_attempt_only(tmp_path, monkeypatch, raised, told):
     (tmp_path / ".prebake").mkdir()
     holder = once.folder_lease(str(tmp_path))
     assert holder.take()
 
     def builder_fails(_):
-        once.Failure.write(str(tmp_path / ".prebake/failure.json"), "inputs", prebake.DataError("line 3"))
+        Failure.write(str(tmp_path / ".prebake/failure.json"), "inputs", raised("line 3"))
         holder.release()
 
     monkeypatch.setattr(once._Watch, "wait", builder_fails)
-    with pytest.raises(prebake.DataError, match="line 3"):
+    with pytest.raises(told, match="line 3"):
         once.run_once(str(tmp_path), "inputs", lambda: None, lambda _: "built")
     assert once.run_once(str(tmp_path), "inputs", lambda: None, lambda _: "built") == "built"
 

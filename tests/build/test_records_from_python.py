@@ -129,6 +129,7 @@ def test_paths_may_still_come_from_a_generator(tmp_path):
         ([{"text": "a"}, ("text", "b")], "record 2: this is a tuple, not a dict"),
         ([{"text": "a", "when": object()}], 'record 1: "when" holds a value .* it is a object'),
         (iter(()), "has no records"),
+        (iter([None, *RECORDS]), "record 1: this is a NoneType, not a dict"),
         (pa.table({"text": pa.array([], pa.string())}), "has no records"),
         (pl.LazyFrame(RECORDS), "records cannot be a LazyFrame"),
         ({"sources": [{"records": RECORDS, "paths": ["a.jsonl"]}]}, "take the place of paths"),

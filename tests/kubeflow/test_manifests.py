@@ -195,6 +195,12 @@ def test_what_would_fail_only_on_the_cluster_is_warned_of(capsys, arguments, war
     assert all(part in line for part, line in zip(warnings, lines, strict=True)), lines
 
 
+def test_the_data_files_of_a_transform_are_found_in_the_pods_dataset(capsys):
+    objects = printed(capsys, *IMAGES, *SIMPLE, "--transform", "json:loads", "--transform-files", "lists/banned.txt")[0]
+    (source,) = yaml.safe_load(shipped_files(objects)["recipe.yaml"])["sources"]
+    assert source["transform_files"] == ["/workspace/dataset/lists/banned.txt"]
+
+
 def test_the_region_reaches_every_pod_that_reads_a_bucket(capsys):
     places = ["--dataset-uri", "s3://b/d", "--tokens", "s3://b/t", "--region", "eu-west-1", "--secret", "keys"]
     jobs = jobs_of(printed(capsys, *IMAGES, *SIMPLE, *places)[0])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import prebake
 from prebake.cli import main
-from prebake.matching import census, duplicates, minhash, spill
+from prebake.matching import census, disk_sort, duplicates, minhash
 from prebake.matching.signing import sign_shard
 from prebake.rows.dataset import stored_of
 from prebake.store.drops import kept_documents
@@ -162,7 +162,7 @@ def pieces_of(out):
 def test_many_small_partitions_and_a_kill_change_nothing(plain, exact, tmp_path, monkeypatch):
     monkeypatch.setattr(duplicates, "BATCH_DOCUMENTS", 1)
     monkeypatch.setattr(duplicates, "_PARTITION_KEYS", 40)
-    monkeypatch.setattr(spill, "FAN", 3)
+    monkeypatch.setattr(disk_sort, "FAN", 3)
     out = shutil.copytree(plain, tmp_path / "out")
     folder, pieces, calls = Folder(str(out)), pieces_of(out), []
 

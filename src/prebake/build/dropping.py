@@ -1,6 +1,5 @@
 """Once all shards are built: drop the duplicates if the recipe says so, and otherwise count them."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from prebake import messages
 from prebake.build.progress import say
 from prebake.build.queue import TaskQueue
 from prebake.build.screening import announce_test_sets
+from prebake.build.skips import total
 from prebake.build.unit import UnitBuilder
 from prebake.errors import DataError
 from prebake.matching.census import count_repeats
@@ -18,14 +18,13 @@ from prebake.matching.duplicates import Piece, drop_duplicates
 from prebake.matching.signing import sign_shard
 from prebake.recipe.schema import Split
 from prebake.store.manifest import SourceEntry
-from prebake.store.shard import Shard
 
 
 def settle_drops(entries: list[SourceEntry], queue: TaskQueue) -> list[SourceEntry]:
     """The sources with their final drop lists. Each drop is counted among its source's skips."""
     recipe, screen, folder = queue.builder.settings.recipe, queue.builder.settings.screen, queue.builder.folder
 
-    def spread(function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+    def on_workers(function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
         return queue.results(queue.submit(UnitBuilder.on_folder, function, *call) for call in calls)
 
     if screen:  # the shards of the other sources were screened as they were built
@@ -35,14 +34,15 @@ def settle_drops(entries: list[SourceEntry], queue: TaskQueue) -> list[SourceEnt
         threshold = recipe.dedupe_threshold if recipe.dedupe == "near" else None
         shards = [list(entry.shards) for entry in entries]
         train = (piece for piece in pieces if piece.split == "train")
-        for piece, shard in zip(train, drop_duplicates(folder, pieces, threshold, spread), strict=True):
+        for piece, shard in zip(train, drop_duplicates(folder, pieces, threshold, on_workers), strict=True):
             shards[piece.source][piece.position] = shard
         entries = [replace(entry, shards=own) for entry, own in zip(entries, shards, strict=True)]
     else:
-        counted = zip(entries, count_repeats(folder, entries, spread), strict=True)
+        counted = zip(entries, count_repeats(folder, entries, on_workers), strict=True)
         entries = [replace(entry, repeats=repeats or UNSET) for entry, repeats in counted]
-    entries = [replace(entry, skips={**entry.skips, **_reasons(entry.shards)}) for entry in entries]
-    reasons = _reasons(shard for entry in entries for shard in entry.shards)
+    dropped = [total(shard.drops.reasons for shard in entry.shards if shard.drops) for entry in entries]
+    entries = [replace(entry, skips=entry.skips | own) for entry, own in zip(entries, dropped, strict=True)]
+    reasons = total(dropped)
     announce_test_sets(screen, reasons)
     if reasons and not any(map(_has_train_documents, entries)):
         raise DataError(
@@ -54,13 +54,6 @@ def settle_drops(entries: list[SourceEntry], queue: TaskQueue) -> list[SourceEnt
 
 def _has_train_documents(entry: SourceEntry) -> bool:
     return any(shard.kept("train").documents for shard in entry.shards)
-
-
-def _reasons(shards: Iterable[Shard]) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for shard in shards:
-        counts.update(shard.drops.reasons if shard.drops else ())
-    return counts
 
 
 def _screened(entry: SourceEntry, queue: TaskQueue) -> SourceEntry:

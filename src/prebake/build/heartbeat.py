@@ -8,18 +8,19 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from prebake import files
-from prebake.build.once import Failure
+from prebake.build.failure import Failure
 from prebake.build.parts import Part
 from prebake.errors import PrebakeError, StorageError
 from prebake.identity import canonical
 from prebake.runtime.lease import Lease
 from prebake.store.folder import WORK
+from prebake.store.sealed import read_json
 
 BEAT_SECONDS = 10.0
 
 
 class Heartbeat(msgspec.Struct, frozen=True):
-    """It holds no time, since machines' clocks differ. A follower watches it change."""
+    """What a part writes every few seconds. It holds no time, since machines' clocks differ: `beat` changes."""
 
     parts: int
     beat: str
@@ -57,10 +58,7 @@ def beating(output: str, part: Part, lease: Lease | None) -> Iterator[None]:
 
 
 def read_heartbeat(output: str, part: int) -> Heartbeat | None:
-    try:
-        return msgspec.json.decode(files.read(_path(output, part)), type=Heartbeat)
-    except (FileNotFoundError, msgspec.DecodeError):
-        return None
+    return read_json(_path(output, part), Heartbeat)
 
 
 def _path(output: str, part: int) -> str:

@@ -12,7 +12,7 @@ from functools import partial
 import msgspec
 
 from prebake import files, identity
-from prebake.build.output import claim
+from prebake.build.output import reserve
 from prebake.errors import DataError, StorageError, UsageError
 from prebake.files import FileInfo
 from prebake.recipe.schema import Source
@@ -20,6 +20,7 @@ from prebake.runtime.lease import Lease
 from prebake.runtime.rank import launched_rank
 from prebake.sources.listing import list_on_hub
 from prebake.store.folder import WORK
+from prebake.store.sealed import read_json
 
 SHARED_SECONDS = 60.0  # for which one rank's answer also serves the others
 _ATTEMPTS = 2  # at reaching the hub, where there is a listing to fall back on
@@ -53,7 +54,7 @@ def list_once(output: str, source: Source, *, renew: bool = True, optional: bool
                 break
             try:
                 if not files.exists(files.join(output, WORK)):
-                    claim(output)
+                    reserve(output)
                 holding = lease.take()
             except StorageError:  # the folder cannot be written to, so each rank asks for itself
                 return renewed().files
@@ -84,7 +85,7 @@ def _renewed(output: str, path: str, source: Source, optional: bool) -> _Listing
             raise
         listing = _Listing(commits, [])
     with suppress(StorageError, UsageError):  # if the folder is needed and will not do, the build says so
-        claim(output)
+        reserve(output)
         files.write(path, [identity.canonical(listing)])
     return listing
 
@@ -106,10 +107,9 @@ def _present_commits(kept: _Listing, source: Source) -> dict[str, str]:
 
 
 def _read(path: str) -> _Listing | None:
-    try:
-        return msgspec.json.decode(files.read(path), type=_Listing)
-    except (FileNotFoundError, StorageError, msgspec.DecodeError):
-        return None
+    with suppress(StorageError):
+        return read_json(path, _Listing)
+    return None
 
 
 def _is_recent(asked_at: str) -> bool:

@@ -27,6 +27,8 @@ from prebake.tokenizer.spec import TokenizerSpec, load_tokenizer
 
 @dataclass(frozen=True)
 class Inputs:
+    """A recipe with what it points at. Each list has an entry for every source, unless it says otherwise."""
+
     recipe: Recipe  # with the tokenizer's name and the text of each chat template; added tokens are in `tokenizer`
     tokenizer: TokenizerSpec
     transforms: list[TransformCode | None]
@@ -36,7 +38,7 @@ class Inputs:
 
 
 def find_inputs(recipe: Recipe, listed: list[list[FileInfo]] | None = None, *, output: str | None = None) -> Inputs:
-    """`listed` holds the files of each source, if the caller has chosen them.
+    """Look up all that a recipe names. `listed` holds the files of each source, if the caller has chosen them.
 
     `output` is the folder to be built in. What it holds already spares requests to the hub, and stands in offline.
     """

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,21 +17,27 @@ _UNSPILLED = "records"  # stands for a source's paths while its settings are che
 
 def as_recipe(given: Any) -> Any:
     """What `prepare` or `stream` was given, or a recipe with one source if that was records."""
-    if isinstance(given, list | tuple) and all(isinstance(item, str | os.PathLike) for item in given):
-        return given
-    if isinstance(given, str | os.PathLike):
-        return given
+    if isinstance(given, Iterator):  # its first item tells paths from records, and must not be used up
+        first = list(islice(given, 1))
+        given, is_records = chain(first, given), not any(map(_is_path, first))
+    else:
+        is_records = _is_records(given)
+    return {"sources": [{"records": given}]} if is_records else given
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_records(given: Any) -> bool:
+    if _is_path(given) or (isinstance(given, list | tuple) and all(map(_is_path, given))):
+        return False
     from prebake.sources import memory
 
-    if isinstance(given, Mapping) and not memory.has_splits(given):
-        return given
-    # Paths may come in any collection too, so the first item decides.
-    if isinstance(given, Iterator):
-        first = [item for item in [next(given, None)] if item is not None]
-        given = chain(first, given)
-    else:
-        first = [] if memory.is_library_table(given) or not memory.can_hold_records(given) else [next(iter(given), {})]
-    return given if first and isinstance(first[0], str | os.PathLike) else {"sources": [{"records": given}]}
+    if isinstance(given, Mapping):
+        return memory.has_splits(given)
+    # Paths may come in any collection too. What can hold neither counts as records, whose reader says what is wrong.
+    return memory.is_library_table(given) or not (memory.can_hold_records(given) and _is_path(next(iter(given), None)))
 
 
 def build_with_objects(

@@ -6,15 +6,13 @@ The leases only save work, since two builders would write the same bytes.
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
-import msgspec
-
 from prebake import errors, files
+from prebake.build.failure import Failure
 from prebake.build.progress import say
 from prebake.build.receipts import RECEIPTS
-from prebake.identity import canonical, key_of
+from prebake.identity import key_of
 from prebake.runtime.lease import Lease
 from prebake.runtime.liveness import this_machine
 from prebake.runtime.rank import is_first_rank
@@ -28,38 +26,6 @@ _POLL_SECONDS = 0.1
 
 class LeaseLost(Exception):
     """Another process took over while this one was frozen."""
-
-
-class Failure(msgspec.Struct):
-    """A builder's error, left in a file for the processes that wait for it."""
-
-    attempt: str
-    stamp: str  # of the inputs that it was building
-    kind: str
-    message: str
-
-    @classmethod
-    def of(cls, stamp: str, error: Exception) -> "Failure":
-        known = isinstance(error, errors.PrebakeError)
-        message = str(error) if known else f"The builder failed: {files.redact(repr(error))}"
-        return cls(os.urandom(8).hex(), stamp, type(error).__name__, errors.printable(message))
-
-    @classmethod
-    def write(cls, path: str, stamp: str, error: Exception) -> None:
-        with suppress(errors.StorageError, OSError):  # on a full disk, each waiter finds that out for itself
-            files.write(path, [canonical(cls.of(stamp, error))])
-
-    @classmethod
-    def read(cls, path: str) -> "Failure | None":
-        try:
-            return msgspec.json.decode(files.read(path), type=cls)
-        except (FileNotFoundError, msgspec.DecodeError, errors.StorageError):
-            return None
-
-    def error(self) -> errors.PrebakeError:
-        kinds = {kind.__name__: kind for kind in (errors.UsageError, errors.DataError, errors.StorageError)}
-        kinds |= {kind.__name__: errors.StorageError for kind in (errors.MissingFile, errors.DamagedFile)}
-        return kinds.get(self.kind, errors.PrebakeError)(self.message)
 
 
 def folder_lease(output: str, role: str = "builder") -> Lease:
@@ -116,7 +82,7 @@ def run_once(
 
 
 class _Watch:
-    """Times a builder out on lack of progress, however long the whole job takes."""
+    """Waits for another builder, and fails once that has finished nothing for too long. The job may take any time."""
 
     def __init__(self, output: str) -> None:
         self._output = output

@@ -24,7 +24,7 @@ def strand_shares(recipe: Recipe) -> list[tuple[tuple[int, ...], float]]:
 def named_strands(
     trained: Sequence[str], mixes: Sequence[Mapping[str, float] | None]
 ) -> list[tuple[tuple[str, ...], float]]:
-    """The same by name. The first mix that has a source gives it its place and its share, and later ones do not."""
+    """The strands as names of sources, each with its share. The first mix that weights a source decides both."""
     shares: dict[str, float] = {}
     for weights in mixes:
         if not weights:

@@ -1,4 +1,4 @@
-"""The output folder: claiming it, marking it finished, and knowing when it needs no work."""
+"""The output folder: reserving it, marking it finished, and knowing when it needs no work."""
 
 import os
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from prebake.records.kinds import KINDS
 from prebake.store.folder import MANIFEST, TENSOR_FOLDERS, WORK
 from prebake.store.lenders import lender_of
 from prebake.store.manifest import Manifest, NewerFormat, encode_manifest, manifest_checksum, read_manifest
+from prebake.store.sealed import read_json
 from prebake.store.tokenizer import faulty_tokenizer_files
 from prebake.store.versions import replace_manifest
 
@@ -34,8 +35,8 @@ class Finished(NamedTuple):
     current: bool  # False if an earlier release built it, and this one has something to add or to correct
 
 
-def claim(output: str) -> None:
-    """Make sure that nothing of the user's can be overwritten here."""
+def reserve(output: str) -> None:
+    """Mark a folder as prebake's. One that holds anything else is refused, so that nothing of the user's is lost."""
     if not files.is_remote(output) and os.path.isfile(output):
         raise UsageError(f"{files.display(output)} is a file. Name a folder as the output.")
     present = set(files.names(output)) - {"lost+found"}
@@ -60,6 +61,7 @@ def claim(output: str) -> None:
 
 
 def can_write(output: str) -> bool:
+    """Whether this process may write to the folder, which it finds out by trying."""
     try:
         files.write(files.join(output, WORK, "claimed"), [b"prebake\n"])
     except (StorageError, UsageError):
@@ -70,11 +72,11 @@ def can_write(output: str) -> bool:
 def find_finished(output: str, stamp: str) -> Finished | None:
     """The dataset in this folder, if the inputs with this stamp were prepared here and every file is in place."""
     try:
-        mark = msgspec.json.decode(files.read(files.join(output, _FINISHED)), type=_Mark)
-        if mark.stamp != stamp:
+        mark = read_json(files.join(output, _FINISHED), _Mark)
+        if not mark or mark.stamp != stamp:
             return None
         manifest = read_manifest(output, checksum=mark.manifest)
-    except (FileNotFoundError, msgspec.DecodeError, StorageError):
+    except StorageError:
         return None
     sizes = {file.url: file.size for name in TENSOR_FOLDERS for file in files.walk(files.join(output, name))}
     own = (stored for stored in manifest.stored() if not lender_of(stored.path))

@@ -14,6 +14,8 @@ from prebake.store.unfinished import parts_to_rerun, read_started
 
 
 class Part(NamedTuple):
+    """One job of an array: `number` counts from 0, and there are `of` in all."""
+
     number: int
     of: int
     first_id: int = 0  # the scheduler's number for part 0
@@ -24,7 +26,7 @@ WHOLE = Part(0, 1)
 
 
 def parse_part(text: str, output: str) -> Part:
-    """From "I/N", or from the scheduler's variables for "auto"."""
+    """The part that "I/N" names, or for "auto" the one that the scheduler's variables name."""
     if text == "auto" and "SLURM_ARRAY_TASK_ID" in os.environ:
         return _from_slurm(output)
     written = _from_kubernetes() if text == "auto" else text

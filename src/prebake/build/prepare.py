@@ -14,7 +14,7 @@ from prebake.build.inputs import Inputs, find_inputs
 from prebake.build.once import LeaseLost, run_once
 from prebake.build.order import building_order
 from prebake.build.outline import publish_outline
-from prebake.build.output import Finished, can_write, claim, find_finished, publish, remove_temporary_files
+from prebake.build.output import Finished, can_write, find_finished, publish, remove_temporary_files, reserve
 from prebake.build.parts import WHOLE, Part, share_of
 from prebake.build.plan import Plan, announce, make_plan
 from prebake.build.progress import say
@@ -85,7 +85,7 @@ class Build:
                     "is used as it is. Where it can be written to, prepare adds origins and corrects known faults."
                 )
                 return _unchanged(found)
-        claim(self.output)
+        reserve(self.output)
         if self.part or files.is_remote(self.output):
             return self._build(None)
         return run_once(self.output, self.inputs.stamp, self._done_by_another, self._build, self._assist)

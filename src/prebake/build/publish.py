@@ -1,27 +1,24 @@
 """From built units to a manifest, with the files that it lists besides shards: layouts, origins and the tokenizer."""
 
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import msgspec
 
 from prebake import files, identity
 from prebake.build.borrowing import borrowed_entry
 from prebake.build.dropping import settle_drops
-from prebake.build.plan import BuildSettings, where
+from prebake.build.plan import BuildSettings
 from prebake.build.queue import TaskQueue, known_lines
 from prebake.build.receipts import BuiltUnit
-from prebake.build.rejects import KnownLines, number_in_file, with_lines_counted
+from prebake.build.rejects import KnownLines, with_lines_counted
+from prebake.build.skips import check_bad_records, count_records, nothing_usable, reject_lines, total
 from prebake.build.unit import UnitBuilder
-from prebake.errors import DataError, StorageError
-from prebake.messages import BAD_RECORD, UNUSED, by_reason, words
+from prebake.errors import StorageError
+from prebake.messages import BAD_RECORD, UNUSED
 from prebake.recipe.held_out import reads_validation_paths
 from prebake.recipe.schema import SPLITS, Source
 from prebake.records.recognition import is_fine_tuning
 from prebake.sources import Task
-from prebake.store.companion import CompanionReader
 from prebake.store.folder import REJECTS, TOKENIZERS, Folder
 from prebake.store.manifest import Manifest, NewerFormat, SourceEntry, TokenizerEntry, read_manifest
 from prebake.store.origins import write_origins
@@ -37,13 +34,8 @@ def assemble(tasks: list[Task], results: list[list[BuiltUnit]], queue: TaskQueue
     by_source: list[list[BuiltUnit]] = [[] for _ in recipe.sources]
     for task, units in zip(tasks, results, strict=True):
         by_source[task.source] += units
-    if any(BAD_RECORD in unit.skips for units in by_source for unit in units):
-        pairs = zip(recipe.sources, by_source, strict=True)
-        lines = (line for source, units in pairs for line in reject_lines(folder, source.name, units, known))
-        files.write(folder.join(REJECTS), lines)
-    else:
-        files.remove(folder.join(REJECTS))
-    joined: dict[int, list[BuiltUnit]] = {}
+    _list_rejects(folder, recipe.sources, by_source, known)
+    joined: dict[int, list[BuiltUnit]] = {}  # by source, with the units of its validation_paths
     for number, (source, units) in enumerate(zip(recipe.sources, by_source, strict=True)):
         skips = total(unit.skips for unit in units)
         if not (source.prepared or any(map(_has_documents, units)) or (source.train == 0 and UNUSED in skips)):
@@ -75,6 +67,7 @@ def tokenizer_entry(spec: TokenizerSpec) -> TokenizerEntry:
 
 
 def store_tokenizer(output: str, spec: TokenizerSpec) -> TokenizerEntry:
+    """Write those of the tokenizer's files that the output lacks or holds damaged."""
     entry = tokenizer_entry(spec)
     for name in faulty_tokenizer_files(output, entry):
         files.write(files.join(output, entry.folder, name), [spec.files[name]])
@@ -91,52 +84,15 @@ def holds_another_recipe(output: str, settings: BuildSettings) -> bool:
     return any(stored.get(key) != own.get(key) for key in {*stored, *own} - {"keys", "engine", "folder"})
 
 
-def total(counts: Iterable[dict[str, int]]) -> dict[str, int]:
-    """The sum of some units' skips or notes."""
-    sums: Counter[str] = Counter()
-    for some in counts:
-        sums.update(some)
-    return dict(sums)
-
-
-def nothing_usable(source: Source, skips: dict[str, int]) -> DataError:
-    reasons = f"Skipped: {by_reason(skips)}" if skips else "It is empty"
-    way_out = "Run without --on-error skip to see why" if BAD_RECORD in skips else "Check its files and its columns"
-    return DataError(f'Source "{source.name}" ({where(source)}) gave no document. {reasons}.\n{way_out}.')
-
-
-def count_records(units: Sequence[BuiltUnit]) -> Counter[str]:
-    """How many records these units hold, under "all", and how many of them are bad."""
-    skips = Counter(total(unit.skips for unit in units))
-    documents = sum(unit.shard.train.documents + unit.shard.validation.documents for unit in units)
-    return Counter(all=documents + skips.total(), bad=skips[BAD_RECORD])
-
-
-def check_bad_records(source: Source, counts: Counter[str], most: float | None, listed_in: str) -> None:
-    """Stop if more than the share `most` of the counted records are bad."""
-    records, bad = counts["all"], counts["bad"]
-    if most is not None and bad and bad / records > most:
-        raise DataError(
-            f'Source "{source.name}" ({where(source)}) has {bad:,} bad records of {records:,}, which is more than the '
-            f"max_bad_records of {most:g}.\nSee {files.display(listed_in)} for where and why. Correct them, or raise "
-            "max_bad_records: what is built is kept."
-        )
-
-
-def reject_lines(folder: Folder, source: str, units: Iterable[BuiltUnit], known: KnownLines | None) -> Iterator[bytes]:
-    """Some units' bad records as JSON lines. Without `known`, lines are counted from the start of their byte range."""
-    for unit in units:
-        if BAD_RECORD not in unit.skips or not unit.shard.companion:
-            continue
-        for reject in CompanionReader(folder.open(unit.shard.companion.stored)).rejects():
-            place = unit.places[reject.section]
-            if known is None and place.first is None:
-                at = {"from_byte": place.start, place.noun: reject.number + 1}
-            else:
-                at = {place.noun: number_in_file(place, reject.number, known)}
-            yield (
-                msgspec.json.encode({"source": source, "file": place.url, **at, "reason": words(reject.cause)}) + b"\n"
-            )
+def _list_rejects(
+    folder: Folder, sources: Sequence[Source], by_source: list[list[BuiltUnit]], known: KnownLines
+) -> None:
+    if any(BAD_RECORD in unit.skips for units in by_source for unit in units):
+        pairs = zip(sources, by_source, strict=True)
+        lines = (line for source, units in pairs for line in reject_lines(folder, source.name, units, known))
+        files.write(folder.join(REJECTS), lines)
+    else:
+        files.remove(folder.join(REJECTS))
 
 
 def _has_documents(unit: BuiltUnit) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from prebake import files, sources
+from prebake.errors import BadRecord
 from prebake.messages import words
 from prebake.places import Place
 from prebake.store.shard import Reject
@@ -21,6 +22,7 @@ class Rejected(Exception):
 
 
 def number_in_file(place: Place, number: int, known: KnownLines | None) -> int:
+    """A record's line or row, from 1. The file is read up to there unless the lines before its range are known."""
     if place.first is not None:
         return place.first + number
     before = (known or {}).get((files.redact(place.url), place.start))
@@ -38,6 +40,12 @@ def place_of(place: Place, number: int, known: KnownLines | None = None) -> str:
 
 
 def explain(rejected: Rejected, known: KnownLines | None = None, *, offer_skip: bool = True) -> str:
+    """The message for a bad record: where it lies, what is wrong, and what to do."""
     reject = rejected.reject
     offer = ", or pass --on-error skip to set such records aside" if offer_skip else ""
     return f"{place_of(rejected.place, reject.number, known)}: {words(reject.cause)}.\n{words(reject.way_out)}{offer}."
+
+
+def explain_record(place: Place, number: int, bad: BadRecord) -> str:
+    """The message for a bad record that cannot be skipped."""
+    return explain(Rejected(place, Reject(0, number, bad.cause, bad.way_out)), offer_skip=False)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from prebake import files, sources
 from prebake.build.progress import say
-from prebake.build.rejects import place_of
+from prebake.build.rejects import explain_record
 from prebake.errors import BadRecord, DataError
 from prebake.files import FileInfo
 from prebake.matching.screen import Item, Screen, item_text
@@ -18,6 +18,7 @@ _UNIT_SIZE = 2**20
 
 
 def read_screen(test_sets: Sequence[Source], listed: Sequence[Sequence[FileInfo]]) -> Screen | None:
+    """The items of all test sets, whose files are `listed`, or None if there is no test set."""
     items: list[Item] = []
     characters = 0
     for test_set, own in zip(test_sets, listed, strict=True):
@@ -59,6 +60,6 @@ def _items(test_set: Source, listed: Sequence[FileInfo]) -> Iterator[Item]:
                     raise record
                 text = item_text(record, test_set).encode(errors="replace").decode()
             except BadRecord as bad:
-                raise DataError(f"{place_of(place, number)}: {bad.cause}.\n{bad.way_out}.") from None
+                raise DataError(explain_record(place, number, bad)) from None
             name = files.redact(place.url).rpartition("/")[2]
             yield Item(test_set.name, f"{name}, {place.noun} {(place.first or 1) + number}", text)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from prebake import files, identity
 from prebake.build.once import folder_lease
-from prebake.build.output import claim
+from prebake.build.output import reserve
 from prebake.errors import DataError, UsageError, suggestion
 from prebake.files import Chunk
 from prebake.files.local import explained
@@ -84,7 +84,7 @@ def _store(content: Callable[[], Iterable[Chunk]], ending: str, source: Source, 
         return not files.exists(path) or files.stat(path).size != size
 
     if missing():
-        claim(output)
+        reserve(output)
     if files.is_remote(output) and missing():
         files.write(path, content())
     # One process writes it: a second copy would be a changed file to whoever has begun to read the first.

@@ -1,10 +1,10 @@
 """The closing summary of a run, for people and as JSON."""
 
-from collections import Counter
 from typing import Any
 
 from prebake import files
 from prebake.build.prepare import Outcome
+from prebake.build.skips import total
 from prebake.identity import layout_key
 from prebake.messages import BAD_RECORD, by_reason
 from prebake.recipe.values import format_size
@@ -30,21 +30,19 @@ def summarize(outcome: Outcome, output: str) -> str:
     train = [shard.kept("train") for source in sources for shard in source.shards]
     held_out = [shard.validation for source in sources for shard in source.shards]
     tokens, trained = sum(counts.tokens for counts in train), sum(counts.trained_tokens for counts in train)
-    skips = sum((Counter(source.skips) for source in sources), Counter[str]())
-    notes = sum((Counter(source.notes) for source in sources), Counter[str]())
+    skips = total(source.skips for source in sources)
+    notes = total(source.notes for source in sources)
     settings = outcome.manifest.rows
     pages = [page for source in sources for page in source.layouts.get(layout_key(settings, "train"), ())]
     cut, dropped = (sum(page.counts.get(f"{way}_documents", 0) for page in pages) for way in ("cut", "dropped"))
+    held_out_documents, held_out_tokens = sum(c.documents for c in held_out), sum(c.tokens for c in held_out)
+    too_long = f"{cut:,} cut and {dropped:,} dropped, at a seq_len of {settings.seq_len:,}"
     lines = {
         "documents": f"{sum(counts.documents for counts in train):,}",
         "tokens": f"{tokens:,}" + (f" ({trained:,} trained)" if trained != tokens else ""),
-        "validation": f"{documents:,} documents, {sum(counts.tokens for counts in held_out):,} tokens"
-        if (documents := sum(counts.documents for counts in held_out))
-        else "",
+        "validation": f"{held_out_documents:,} documents, {held_out_tokens:,} tokens" if held_out_documents else "",
         "skipped": by_reason(skips) or "none",
-        "too long": f"{cut:,} cut and {dropped:,} dropped, at a seq_len of {settings.seq_len:,}"
-        if cut or dropped
-        else "",
+        "too long": too_long if cut or dropped else "",
         "rejects": f"listed in {files.display(files.join(output, REJECTS))}" if BAD_RECORD in skips else "",
         "repeats": _repeats(outcome.manifest),
         "noted": by_reason(notes),

@@ -23,6 +23,7 @@ _WAYS_OUT = {
 
 @contextmanager
 def explained(action: str, path: str) -> Iterator[None]:
+    """Turn an OSError into a StorageError that says what failed and what to do. `action` is a verb such as "read"."""
     try:
         yield
     except OSError as error:

@@ -24,7 +24,7 @@ _S3_KEYS = {
 
 @dataclass(frozen=True)
 class Additions:
-    """`downloads` are listed by the path that they fill, and `shipped` is the ConfigMap's volume."""
+    """A job's additions. `downloads` are listed by the path that they fill. `shipped` is the ConfigMap's volume."""
 
     job: Job
     downloads: Mapping[str, Download]

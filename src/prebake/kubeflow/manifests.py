@@ -54,7 +54,7 @@ def _object(owner: Job | Runtime, api: str, kind: str, name: str, **labels: str)
 
 
 def _config_map(job: Job, shipped: dict[str, bytes]) -> tuple[Object, Object]:
-    """With its volume. It is named by its content, so that a new recipe never reaches the pods of a running job."""
+    """The ConfigMap and its volume. It is named by its content, so a new recipe never reaches a running job."""
     content: dict[str, dict[str, str]] = {}
     items = []
     for number, (path, data) in enumerate(shipped.items()):
@@ -75,7 +75,7 @@ def _config_map(job: Job, shipped: dict[str, bytes]) -> tuple[Object, Object]:
 
 
 def _claim(job: Job, name: str, runtime: Runtime | None) -> Object:
-    """An object of its own, with no owner: a claim from the runtime's template would die with the job."""
+    """The job's PersistentVolumeClaim. It has no owner, since one from the runtime's template dies with the job."""
     many = job.read_write_many or job.nodes > 1 or (runtime is not None and (runtime.parts > 1 or runtime.follow))
     if many and not job.storage_class:
         _warn(

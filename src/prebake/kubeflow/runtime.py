@@ -59,7 +59,7 @@ def _initializer(runtime: Runtime, name: str, folders: Folders) -> Object:
 
 
 def _prepare(runtime: Runtime, name: str, folders: Folders) -> Object:
-    """`finish` runs it once more: if the parts saw different inputs, none is the last, and none writes the manifest."""
+    """The step `prepare`, or `finish`, which runs it again: parts that saw different inputs write no manifest."""
     pods = runtime.parts if name == "prepare" else 1
     resources = {"cpu": str(runtime.cpus), "memory": runtime.memory or f"{runtime.cpus + 1}Gi"}
     arguments = ["prepare", f"{SHIPPED}/{RECIPE}", "-o", "$(PREBAKE_DATA)", "--workers", str(runtime.cpus)]

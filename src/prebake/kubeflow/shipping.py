@@ -22,6 +22,8 @@ RECIPE = "recipe.yaml"
 
 
 class Shipment:
+    """Collects the files for a job's ConfigMap, and notes which paths of the dataset its pods will read."""
+
     def __init__(self, job: Job) -> None:
         self.files: dict[str, bytes] = {}  # by their paths below SHIPPED
         self.dataset_paths: list[str] = []  # the paths and globs that the recipe reads, relative to DATASET
@@ -90,6 +92,9 @@ class Shipment:
             plain["paths"] = [self._path(path, folder) for path in source.paths]
         if source.prepared:
             plain["prepared"] = self._path(source.prepared, folder)
+        if source.transform and source.transform_files:  # they are data, which only the pods need to have
+            plain["transform_files"] = [self._path(path, folder) for path in source.transform_files]
+            source = msgspec.structs.replace(source, transform_files=())
         code = collect_transform(source, folder)
         if code and not code.installed:
             plain["transform"] = f"{code.module}:{code.function}"
@@ -99,7 +104,7 @@ class Shipment:
         return plain
 
     def _path(self, path: str, folder: str) -> str:
-        """The dataset's folder in a pod stands for the recipe's folder here."""
+        """A path as the pods must name it. The dataset's folder there stands for the recipe's folder here."""
         if files.is_remote(path):
             refuse_credentials(path, "The recipe")
             return path

@@ -1,4 +1,4 @@
-"""Keep text text, for YAML's readers and for the kubelet."""
+"""Write users' text so that neither a YAML reader nor the kubelet takes it for anything else."""
 
 import re
 from typing import Any
@@ -7,7 +7,7 @@ import yaml
 
 
 def literal(word: str) -> str:
-    """In commands, arguments and variables the kubelet expands $(NAME), and turns $$ into $."""
+    """Escape a command, an argument or a variable, in which the kubelet would expand $(NAME) and turn $$ into $."""
     return word.replace("$", "$$")
 
 

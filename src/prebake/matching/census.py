@@ -4,15 +4,15 @@ Each batch of shards counts its own repeats exactly. Repeats between batches are
 which is all of them unless the dataset is large.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from prebake.documents import HASH
-from prebake.matching.spill import Spread
-from prebake.order.arrays import Ints, offsets_of, run_of
+from prebake.matching.disk_sort import OnWorkers
+from prebake.order.arrays import Ints, batches, offsets_of, run_of
 from prebake.places import without_folder
 from prebake.store.companion import CompanionReader
 from prebake.store.drops import kept_documents
@@ -41,19 +41,21 @@ class _Found(NamedTuple):
     """Rows of a document, the one that it equals, and how many documents the row stands for."""
 
     duplicates: Ints
-    leaks: Ints
+    leaks: Ints  # train documents that equal a held-out one
 
 
-def count_repeats(folder: Folder, sources: Sequence[SourceEntry], spread: Spread) -> list[Repeats | None]:
-    """For each source, or None if none of its documents repeats another."""
+def count_repeats(folder: Folder, sources: Sequence[SourceEntry], on_workers: OnWorkers) -> list[Repeats | None]:
+    """The repeats of each source, or None for one in which no document equals another."""
     firsts = offsets_of([len(source.shards) for source in sources])
-    stored = sum(shard.train.documents + shard.validation.documents for source in sources for shard in source.shards)
+    stored = sum(_documents(shard) for source in sources for shard in source.shards)
     share = min(1.0, SAMPLE / max(1, stored))
     calls = [
-        (*batch, share) for s, first in zip(sources, firsts.tolist(), strict=False) for batch in _batches(s, first)
+        (first + batch.start, source.shards[batch], share)
+        for source, first in zip(sources, firsts.tolist(), strict=False)
+        for batch in batches(map(_documents, source.shards), BATCH_DOCUMENTS, _BATCH_SHARDS)
     ]
     few = share == 1 and firsts[-1] <= _BATCH_SHARDS  # then it takes less time than to call a worker
-    counted = [_count_batch(folder, *call) for call in calls] if few else list(spread(_count_batch, calls))
+    counted = [_count_batch(folder, *call) for call in calls] if few else list(on_workers(_count_batch, calls))
     if not counted:
         return [None] * len(sources)
     between = _join(np.concatenate([sample for _, sample in counted], axis=1))[0]
@@ -63,8 +65,9 @@ def count_repeats(folder: Folder, sources: Sequence[SourceEntry], spread: Spread
         origin = origins_of(folder, sources[source], document // _SHARD - int(firsts[source])).of(document % _SHARD)
         return without_folder(origin) if origin else "a document"
 
-    def summed(kind: int, start: int, stop: int) -> tuple[int, list[tuple[str, str]]]:
-        exact, sampled = (rows[(rows[:, 0] >= start) & (rows[:, 0] < stop)] for rows in (within[kind], between[kind]))
+    def summed(exact: Ints, sampled: Ints, start: int, stop: int) -> tuple[int, list[tuple[str, str]]]:
+        """How many documents with ids in this range the rows stand for, and a few examples."""
+        exact, sampled = (rows[(rows[:, 0] >= start) & (rows[:, 0] < stop)] for rows in (exact, sampled))
         examples = sorted(map(tuple, [*exact[:_EXAMPLES].tolist(), *sampled[:_EXAMPLES].tolist()]))[:_EXAMPLES]
         count = int(exact[:, 2].sum()) + round(int(sampled[:, 2].sum()) / share)
         return count, [(name(document), name(equal)) for document, equal, _ in examples]
@@ -72,19 +75,15 @@ def count_repeats(folder: Folder, sources: Sequence[SourceEntry], spread: Spread
     within = _Found(*map(np.concatenate, zip(*(found for found, _ in counted), strict=True)))
     results: list[Repeats | None] = []
     for start, stop in pairwise((firsts * _SHARD).tolist()):
-        repeats = Repeats(*summed(0, start, stop), *summed(1, start, stop), estimated=share < 1 and len(calls) > 1)
+        duplicates = summed(within.duplicates, between.duplicates, start, stop)
+        leaks = summed(within.leaks, between.leaks, start, stop)
+        repeats = Repeats(*duplicates, *leaks, estimated=share < 1 and len(calls) > 1)
         results.append(repeats if repeats.duplicates or repeats.held_out else None)
     return results
 
 
-def _batches(source: SourceEntry, first: int) -> Iterator[tuple[int, Sequence[Shard]]]:
-    """Runs of a source's shards, each after the number of its first among all."""
-    start = documents = 0
-    for stop, shard in enumerate(source.shards, 1):
-        documents += shard.train.documents + shard.validation.documents
-        if documents >= BATCH_DOCUMENTS or stop - start == _BATCH_SHARDS or stop == len(source.shards):
-            yield first + start, source.shards[start:stop]
-            start, documents = stop, 0
+def _documents(shard: Shard) -> int:
+    return shard.train.documents + shard.validation.documents
 
 
 def _count_batch(folder: Folder, first: int, shards: Sequence[Shard], share: float) -> tuple[_Found, Ints]:

@@ -12,23 +12,22 @@ A document's id is the number of its piece (one split of one shard) in the high 
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from prebake import files, identity, messages
 from prebake.errors import StorageError
-from prebake.matching import minhash, spill
+from prebake.matching import disk_sort, minhash
+from prebake.matching.disk_sort import OnWorkers, Run, Slice
 from prebake.matching.signing import Signed, signature_path
-from prebake.matching.spill import Run, Slice, Spread
-from prebake.order.arrays import Ints, groups, offsets_of
+from prebake.order.arrays import Ints, batches, groups, offsets_of
 from prebake.recipe.schema import Split
 from prebake.store.drops import Drop, kept_documents, with_drops
 from prebake.store.folder import MATCHING, Folder
-from prebake.store.sealed import seal, unseal
+from prebake.store.sealed import read_sealed, seal
 from prebake.store.shard import Shard
 from prebake.store.tensors import serialize
 
@@ -41,6 +40,8 @@ _PIECE = 2**32
 
 
 class Piece(NamedTuple):
+    """The documents of one shard that belong to one split."""
+
     source: int
     position: int  # of the shard in its source
     split: Split
@@ -49,21 +50,23 @@ class Piece(NamedTuple):
 
 
 class _Search(NamedTuple):
-    """What every step knows."""
+    """The settings of one search, which each of its steps is given."""
 
     work: str  # the folder for this search's own files
     threshold: float | None  # None to match equal documents only
     held_out_pieces: int
 
 
-def drop_duplicates(folder: Folder, pieces: Sequence[Piece], threshold: float | None, spread: Spread) -> list[Shard]:
+def drop_duplicates(
+    folder: Folder, pieces: Sequence[Piece], threshold: float | None, on_workers: OnWorkers
+) -> list[Shard]:
     """The shard of each train piece, with its duplicates added to its drop list. The held-out pieces come first."""
     key = identity.search_key(threshold, pieces)
     search = _Search(f"{MATCHING}/{key}", threshold, sum(piece.split == "validation" for piece in pieces))
     result = folder.join(f"{search.work}.json")
     if (found := _read_result(folder, result)) is None:
         try:
-            found = _search(folder, search, pieces, spread)
+            found = _search(folder, search, pieces, on_workers)
         except (FileNotFoundError, StorageError):  # another process has finished, and removed the working files
             if (found := _read_result(folder, result)) is None:
                 raise
@@ -74,59 +77,49 @@ def drop_duplicates(folder: Folder, pieces: Sequence[Piece], threshold: float | 
 
 
 def _read_result(folder: Folder, url: str) -> list[Shard] | None:
-    with suppress(FileNotFoundError, msgspec.DecodeError):
-        found = unseal(files.read(url), list[Shard])
-        if all(files.stat(folder.address(s.drops.path)).size == s.drops.size for s in found if s.drops):
+    """What an earlier search found, if all its drop lists are still there."""
+    found = read_sealed(url, list[Shard])
+    with suppress(FileNotFoundError):
+        if all(files.stat(folder.address(s.drops.path)).size == s.drops.size for s in found or () if s.drops):
             return found
     return None
 
 
-def _search(folder: Folder, search: _Search, pieces: Sequence[Piece], spread: Spread) -> list[Shard]:
+def _search(folder: Folder, search: _Search, pieces: Sequence[Piece], on_workers: OnWorkers) -> list[Shard]:
     table = [(piece.source, piece.position, *np.frombuffer(bytes.fromhex(piece.signatures), "<i8")) for piece in pieces]
     serialize({"pieces": np.array(table, np.int64)}, {}).write(folder.url, f"{search.work}/pieces", replace=True)
-    batches = list(_batches(pieces))
+    sizes = [piece.shard.counts(piece.split).documents for piece in pieces]
+    batched = [(batch.start, pieces[batch]) for batch in batches(sizes, BATCH_DOCUMENTS, _BATCH_PIECES)]
     keys_each = 1 + (minhash.BINS // minhash.band_size(search.threshold) if search.threshold else 0)
-    count = 1 + keys_each * sum(piece.shard.counts(piece.split).documents for piece in pieces) // _PARTITION_KEYS
+    count = 1 + keys_each * sum(sizes) // _PARTITION_KEYS
     by_key = [-(2**63) + number * 2**64 // count for number in range(count)]
-    by_document = [first * _PIECE for first, _ in batches]
-    key_cuts, pair_cuts = spill.next_cuts(by_key), spill.next_cuts(by_document)
+    by_document = [first * _PIECE for first, _ in batched]
+    key_cuts, pair_cuts = disk_sort.next_cuts(by_key), disk_sort.next_cuts(by_document)
 
-    sent = list(spread(_send_keys, ((search, first, some, key_cuts, pair_cuts) for first, some in batches)))
-    shared = list(spill.partitions([keys for keys, _ in sent], by_key, search.work, spread))
-    paired = spread(_pair, ((search, number, slices, pair_cuts) for number, slices in enumerate(shared)))
-    pairs = list(spill.partitions([*(within for _, within in sent), *paired], by_document, search.work, spread))
-    calls = ((search, first, some, slices) for (first, some), slices in zip(batches, pairs, strict=True))
-    return list(chain.from_iterable(spread(_compare, calls)))
-
-
-def _batches(pieces: Sequence[Piece]) -> Iterator[tuple[int, Sequence[Piece]]]:
-    """Runs of pieces, each after the number of its first."""
-    first = documents = 0
-    for stop, piece in enumerate(pieces, 1):
-        documents += piece.shard.counts(piece.split).documents
-        if documents >= BATCH_DOCUMENTS or stop - first == _BATCH_PIECES or stop == len(pieces):
-            yield first, pieces[first:stop]
-            first, documents = stop, 0
+    sent = list(on_workers(_send_keys, ((search, first, some, key_cuts, pair_cuts) for first, some in batched)))
+    shared = list(disk_sort.partitions([keys for keys, _ in sent], by_key, search.work, on_workers))
+    paired = on_workers(_pair, ((search, number, slices, pair_cuts) for number, slices in enumerate(shared)))
+    pairs = list(disk_sort.partitions([*(within for _, within in sent), *paired], by_document, search.work, on_workers))
+    calls = ((search, first, some, slices) for (first, some), slices in zip(batched, pairs, strict=True))
+    return list(chain.from_iterable(on_workers(_compare, calls)))
 
 
 def _send_keys(
     folder: Folder, search: _Search, first: int, pieces: Sequence[Piece], key_cuts: list[int], pair_cuts: list[int]
 ) -> tuple[Run, Run]:
     """A batch's keys, and the pairs within it. Of a text that it holds a million times, only a few copies travel."""
-    made: list[Ints] = []
 
+    @cache
     def keys() -> Ints:
-        if not made:
-            rows = (_keys(folder, search, number, piece) for number, piece in enumerate(pieces, first))
-            made.append(spill.distinct(np.concatenate([np.zeros((0, 2), np.int64), *chain.from_iterable(rows)])))
-        return made[0]
+        rows = (_keys(folder, search, number, piece) for number, piece in enumerate(pieces, first))
+        return disk_sort.distinct(np.concatenate([np.zeros((0, 2), np.int64), *chain.from_iterable(rows)]))
 
     def sent() -> Ints:
         return keys()[np.arange(len(keys())) - _bucket_starts(keys()) < _MOST_SENT]
 
     return (
-        spill.write_run(folder, f"{search.work}/keys-{first}", key_cuts, sent),
-        spill.write_run(folder, f"{search.work}/within-{first}", pair_cuts, lambda: _pairs(keys())),
+        disk_sort.write_run(folder, f"{search.work}/keys-{first}", key_cuts, sent),
+        disk_sort.write_run(folder, f"{search.work}/within-{first}", pair_cuts, lambda: _pairs(keys())),
     )
 
 
@@ -146,9 +139,9 @@ def _keys(folder: Folder, search: _Search, number: int, piece: Piece) -> Iterato
 
 def _pair(folder: Folder, search: _Search, number: int, slices: list[Slice], cuts: list[int]) -> Run:
     def pairs() -> Ints:
-        return _pairs(spill.distinct(spill.read_slices(folder, slices)))
+        return _pairs(disk_sort.distinct(disk_sort.read_slices(folder, slices)))
 
-    return spill.write_run(folder, f"{search.work}/pairs-{number}", cuts, pairs)
+    return disk_sort.write_run(folder, f"{search.work}/pairs-{number}", cuts, pairs)
 
 
 def _bucket_starts(keys: Ints) -> Ints:
@@ -166,7 +159,8 @@ def _pairs(keys: Ints) -> Ints:
 
 
 def _compare(folder: Folder, search: _Search, first: int, pieces: Sequence[Piece], slices: list[Slice]) -> list[Shard]:
-    pairs = spill.distinct(spill.read_slices(folder, slices))
+    """Drop those of a batch's documents that match the earlier one of a pair. Returns the batch's train shards."""
+    pairs = disk_sort.distinct(disk_sort.read_slices(folder, slices))
     pairs = pairs[pairs[:, 0] >= search.held_out_pieces * _PIECE]
     table = folder.open_path(f"{search.work}/pieces")
     known = {number: table.read("pieces", number, number + 1)[0] for number in np.unique(pairs // _PIECE).tolist()}
@@ -199,9 +193,8 @@ def _compare(folder: Folder, search: _Search, first: int, pieces: Sequence[Piece
         )
 
     edges = offsets_of(np.bincount(pairs[chosen, 0] // _PIECE - first, minlength=len(pieces))).tolist()
-    add = partial(with_drops, folder)
     return [
-        add(piece.shard, list(map(drop, chosen[edges[number] : edges[number + 1]].tolist())))
+        with_drops(folder, piece.shard, list(map(drop, chosen[edges[number] : edges[number + 1]].tolist())))
         for number, piece in enumerate(pieces)
         if piece.split == "train"
     ]

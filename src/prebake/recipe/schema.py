@@ -1,5 +1,6 @@
 """Every setting, with its type, default and meaning. The command's flags are made from these classes."""
 
+import functools
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -29,11 +30,16 @@ def about(description: str, value: str | None = None) -> Meta:
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def not_default(self) -> dict[str, Any]:
         """The settings that differ from their defaults. A key made of these outlasts a release that adds more."""
-        defaults = {f.name: f.default if f.default_factory is NODEFAULT else f.default_factory() for f in fields(self)}
+        defaults = _defaults(type(self))
         return {name: value for name, value in asdict(self).items() if value != defaults[name]}
 
     def __reduce__(self) -> Any:
         return with_secrets(super().__reduce__(), astuple(self))
+
+
+@functools.cache  # `fields` evaluates every annotation, which a recipe of many sources would feel
+def _defaults(settings: type[Settings]) -> dict[str, Any]:
+    return {f.name: f.default if f.default_factory is NODEFAULT else f.default_factory() for f in fields(settings)}
 
 
 class Stage(Settings, frozen=True, kw_only=True):

@@ -16,6 +16,7 @@ class Lease:
         self._lease = SoftFileLease(self.path, lease_duration=LEASE_SECONDS, thread_local=False)
 
     def take(self) -> bool:
+        """Take it if it is free, without waiting, and return whether this process now holds it."""
         with explained("write", self.path):
             try:
                 self._lease.acquire(blocking=False)
@@ -34,6 +35,7 @@ class Lease:
 
     @property
     def lost(self) -> bool:
+        """Whether another process has taken it from this one."""
         # Read afresh: a process that has just woken has not had a heartbeat yet.
         try:
             return (self._lease.token or "?").encode() not in files.read(self.path)

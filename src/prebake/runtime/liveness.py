@@ -16,7 +16,7 @@ def this_machine() -> str:
 
 
 def has_ended(machine: str, pid: int) -> bool:
-    """True only where that is certain, and so never for a process on another machine."""
+    """Whether a process has certainly ended. Of one on another machine, that is never known."""
     if machine != this_machine():
         return False
     try:

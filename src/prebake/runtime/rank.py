@@ -28,7 +28,7 @@ def launched_rank() -> tuple[int, int]:
 
 
 def _alone_in_slurm() -> bool:
-    """A batch script and the shell of `srun --pty` see a whole job's variables, but what they run is alone."""
+    """Whether this runs alone in a batch script or the shell of `srun --pty`, which see the whole job's variables."""
     if os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ:
         return True
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):

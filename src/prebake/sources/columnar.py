@@ -86,7 +86,7 @@ def _with_json_parsed(value: Any, kind: Any) -> Any:
 
 
 def _as_text(value: bytes | None) -> str | bytes | None:
-    """Some writers do not mark their strings as such."""
+    """Bytes as text if they are UTF-8, since some writers do not mark their strings as such."""
     try:
         return value if value is None else value.decode()
     except UnicodeDecodeError:
@@ -172,7 +172,7 @@ def parquet_sections(
 def arrow_sections(
     file: FileInfo, source: Source, columns: frozenset[str] | None, unit_size: int
 ) -> Iterator[tuple[Section, int]]:
-    """Either IPC form. Each section comes with the stored offset reached."""
+    """The rows of a file in either of Arrow's IPC forms. Each section comes with the stored offset reached."""
     with files.reader(file) as stream, _explained(file, "Arrow"):
         if read_range(file, 0, 6) == b"ARROW1":
             reader = pa.ipc.open_file(stream)

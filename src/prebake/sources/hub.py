@@ -46,7 +46,7 @@ class _Config(msgspec.Struct):
     default: bool = False
 
     def patterns(self) -> dict[str, list[str]]:
-        """By split."""
+        """The patterns of each split's files."""
         written = self.data_files or []
         if isinstance(written, dict):
             written = [_Split(*item) for item in written.items()]

@@ -83,7 +83,7 @@ def identify(url: str, blocks: Blocks, named_format: Format | None, named_encodi
 
     encoding = _encoding(head, named_encoding)
     if form in (None, "text") and _is_binary(head, encoding, named_encoding):
-        way_out = "If it holds token ids, as Megatron's .bin does, write them as records with input_ids"
+        way_out = "If it is one of Megatron's .bin files, put its .idx beside it. Save other token ids as a .npy array"
         raise refusal(url, "this is binary data, not text", way_out)
     if encoding != "utf-8":
         head, blocks = peek(transcode(blocks, encoding, url), HEAD)
@@ -166,6 +166,6 @@ def _holds_records(head: bytes) -> bool:
 
 
 def _spans_lines(head: bytes) -> bool:
-    """A damaged first line must not make JSON lines look like indented objects."""
+    """Whether the first object is written over several lines. A damaged first line of JSON lines does not count."""
     value, complete = _first_value(head)
     return "\n" in value and (complete or not head.partition(b"\n")[2].lstrip(b"\r\n").startswith(b"{"))

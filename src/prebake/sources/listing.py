@@ -81,7 +81,7 @@ def list_files(source: Source, on_hub: Callable[[Source], list[FileInfo]] = list
 
 
 def _distinct(found: Iterable[FileInfo]) -> list[FileInfo]:
-    """Two local paths can be one file only if their stamps agree, which spares resolving all the others."""
+    """Each file once, also if links give it several paths. Only paths with equal stamps need to be resolved."""
     kept: dict[str, FileInfo] = {}
     first_with: dict[str, str] = {}
     for file in found:
@@ -157,7 +157,7 @@ def _matches(pattern: str, source: Source) -> list[FileInfo]:
 
 
 def _tidied(found: list[FileInfo], root: str, names_in: Callable[[str], set[str]], source: Source) -> list[FileInfo]:
-    """Without clutter, and with only the chosen files of each `save_to_disk` folder."""
+    """The files that may be data: no hidden or housekeeping ones, and of a `save_to_disk` folder only its split."""
 
     @functools.cache
     def admitted(folder: str) -> tuple[str, ...] | None:

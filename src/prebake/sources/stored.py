@@ -19,6 +19,7 @@ COPY_AGAIN = "Copy or download it again"
 
 
 def refusal(url: str, cause: str, way_out: str) -> DataError:
+    """The error for an input file that cannot be used."""
     return DataError(printable(f"{files.display(url)}: {cause}.\n{way_out}."))
 
 
@@ -27,7 +28,7 @@ def _changed(file: FileInfo) -> DataError:
 
 
 def for_each(action: Callable[[FileInfo], T], listed: Collection[FileInfo]) -> list[T]:
-    """Several at a time where each waits on the network."""
+    """The result of an action for each file. Remote files are done several at a time."""
     if sum(files.is_remote(file.url) for file in listed) < 2:
         return list(map(action, listed))
     from concurrent.futures import ThreadPoolExecutor
@@ -58,7 +59,7 @@ def portable(file: FileInfo) -> FileInfo:
 
 @contextmanager
 def reading(file: FileInfo) -> Iterator[None]:
-    """A file that changes looks damaged, so that is ruled out before any other cause is given."""
+    """Explain what goes wrong while a file is read. One that changes looks damaged, so that is ruled out first."""
     try:
         yield
     except FileNotFoundError:

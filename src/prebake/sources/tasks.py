@@ -77,7 +77,7 @@ def plan_tasks(listed: list[FileInfo], source: Source, unit_size: int, number: i
 
 
 def _ends_group(file: FileInfo, chance: float) -> bool:
-    """Decided by the file alone, so that adding a file leaves distant groups as they were."""
+    """Whether a group ends with this file. The file alone decides, so a new one leaves distant groups as they were."""
     name = base_name(file.url).encode(errors="surrogatepass")
     return xxhash.xxh3_64_intdigest(name, seed=file.size) < chance * 2**64
 

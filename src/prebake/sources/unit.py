@@ -92,7 +92,7 @@ class Parsed(NamedTuple):
 
 
 class Unit:
-    """Cheap to make and to pickle: the parsing happens in `records`."""
+    """The sections that become one shard. It is cheap to make and to pickle, since nothing is parsed until asked."""
 
     def __init__(self, sections: list[Section], progress: int) -> None:
         self.sections = sections
@@ -103,7 +103,7 @@ class Unit:
 
     @cached_property
     def digest(self) -> str:
-        """Of the content and of how it parses, never of where it lies."""
+        """A hash of the content and of how it parses, and never of where it lies."""
         return identity.unit_digest((section.parser, section.limit, section.view) for section in self.sections)
 
     @cached_property

@@ -145,7 +145,7 @@ class ChunkCache:
         return f"{self._root}/{key[0]}/{key}"
 
     def _make_room(self, size: int) -> None:
-        """All processes append a byte for each block they add to one file, whose length tells when to trim."""
+        """Trim the cache now and then. To know when, every process adds a byte to one file for each block it stores."""
         tally, step = os.path.join(self._root, "added"), self.limit // _TRIMS
         with open(tally, "ab", buffering=0) as file:
             file.write(bytes(-(-size // _BLOCK)))

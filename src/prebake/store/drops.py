@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from prebake import files, identity
+from prebake import identity
 from prebake.order.arrays import Ints, offsets_of
 from prebake.recipe.schema import Split
 from prebake.store.folder import DROPS, Folder
@@ -31,11 +31,7 @@ def with_drops(folder: Folder, shard: Shard, added: Sequence[Drop]) -> Shard:
     by_document = {drop.document: drop for drop in (*added, *read_drops(folder, shard))}
     drops = [by_document[number] for number in sorted(by_document)]
     numbers = np.array(sorted(by_document), np.uint32)
-    serialized = serialize({"documents": numbers, "drops": json_tensor(drops)}, {})
-    stored = serialized.describe(f"{DROPS}/{identity.key_of(serialized.checksum)}.safetensors")
-    present = files.exists(folder.join(stored.path))
-    if not (present and folder.is_sound(stored)):
-        serialized.write(folder.url, stored.path, replace=present)
+    stored = folder.store(DROPS, serialize({"documents": numbers, "drops": json_tensor(drops)}, {}))
 
     reader = ShardReader(folder.open(shard))
     edges = reader.offsets()

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from prebake import files
 from prebake.errors import StorageError
+from prebake.identity import key_of
 from prebake.store.lenders import lender_of, withdrawn
-from prebake.store.tensors import Stored, TensorFile, missing
+from prebake.store.tensors import Serialized, Stored, TensorFile, missing
 
 if TYPE_CHECKING:
     from prebake.store.cache import ChunkCache
@@ -23,7 +24,7 @@ TOKENIZERS = "tokenizers"
 WORK = ".prebake"  # stamps, receipts and leases: no part of the dataset
 RECORDS = f"{WORK}/records"  # copies of the records that were given from Python
 SIGNATURES = f"{WORK}/signatures"
-MATCHING = f"{WORK}/matching"  # what a search for duplicates spills
+MATCHING = f"{WORK}/matching"  # the working files of a search for duplicates
 TENSOR_FOLDERS = (SHARDS, COMPANIONS, ORIGINS, DROPS, LAYOUTS)
 
 
@@ -47,6 +48,7 @@ class Folder:
         return files.join(*(lender_of(path) or (self.url, path)))
 
     def open(self, stored: Stored) -> TensorFile:
+        """A file that a manifest lists, checked against that entry. Its header is read only once."""
         file = self._open.get(stored.path)
         if file is None:
             try:
@@ -70,12 +72,24 @@ class Folder:
             return False
         return True
 
+    def store(self, subfolder: str, serialized: Serialized) -> Stored:
+        """Write a file that is named by its content, unless a sound copy is there already."""
+        stored = serialized.describe(f"{subfolder}/{key_of(serialized.checksum)}.safetensors")
+        present = files.exists(self.join(stored.path))
+        if not (present and self.is_sound(stored)):
+            serialized.write(self.url, stored.path, replace=present)
+        return stored
+
     def is_open(self, stored: Stored) -> bool:
         return stored.path in self._open
 
     def open_path(self, path: str, expected: Stored | None = None) -> TensorFile:
+        """Open a file afresh. Unlike `open`, this raises FileNotFoundError if it is missing."""
         if path.startswith("/") or ".." in path:
-            raise StorageError(f"{files.display(self.url)} is damaged: it lists {path!r}, which lies outside it.")
+            raise StorageError(
+                f"{files.display(self.url)} is damaged: it lists {path!r}, which lies outside it.\n"
+                "Copy the dataset again from a place that you trust, or prepare it anew."
+            )
         if not files.is_remote(url := self.address(path)):
             return TensorFile(url, expected)
         from prebake.store.remote import RemoteTensorFile

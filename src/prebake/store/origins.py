@@ -12,8 +12,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 import numpy as np
 
-from prebake import files
-from prebake.identity import canonical, key_of
+from prebake.identity import canonical
 from prebake.order.arrays import offsets_of
 from prebake.places import Origin, Place
 from prebake.store.companion import CompanionReader
@@ -37,11 +36,7 @@ def write_origins(folder: Folder, units: Iterable[Sequence[Place]]) -> Stored:
     """Publish the places of some shards, given in the order of those shards."""
     entries = list(map(canonical, units))
     places = np.frombuffer(b"".join(entries), np.uint8)
-    serialized = serialize({"offsets": offsets_of(list(map(len, entries))), "places": places}, {})
-    path = f"{ORIGINS}/{key_of(serialized.checksum)}.safetensors"
-    present = files.exists(folder.join(path))
-    stored = serialized.describe(path)
-    return stored if present and folder.is_sound(stored) else serialized.write(folder.url, path, replace=present)
+    return folder.store(ORIGINS, serialize({"offsets": offsets_of(list(map(len, entries))), "places": places}, {}))
 
 
 def read_places(folder: Folder, source: SourceShards) -> list[list[Place]]:

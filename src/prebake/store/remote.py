@@ -26,7 +26,7 @@ _without_ranges: set[str] = set()  # servers that answer a range with the whole 
 
 
 class RemoteTensorFile(TensorFile):
-    """Every byte is checked before it is used. With a cache, the processes of a machine download it once."""
+    """A remote file, of which every byte is checked before use. With a cache, a machine downloads each byte once."""
 
     def __init__(self, url: str, expected: Stored | None = None, cache: ChunkCache | None = None) -> None:
         self.url = url
@@ -204,7 +204,7 @@ class RemoteTensorFile(TensorFile):
 
 
 class _Background:
-    """Not a ThreadPoolExecutor, which would hold up the process's exit for downloads that nobody wants any more."""
+    """Threads that download ahead. A ThreadPoolExecutor would hold up the exit for downloads that nobody wants."""
 
     def __init__(self) -> None:
         self.jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()

@@ -1,9 +1,13 @@
-"""Small JSON files that carry their own checksum. A flipped digit would otherwise still be valid JSON."""
+"""The small JSON files through which processes tell each other of their work.
+
+One whose content ends up in a dataset is *sealed* with a checksum, since a flipped digit would still be valid JSON.
+"""
 
 from typing import Any, TypeVar
 
 import msgspec
 
+from prebake import files
 from prebake.identity import checksum_of
 
 T = TypeVar("T")
@@ -29,3 +33,19 @@ def unseal(data: bytes, kind: type[T]) -> T:
     if checksum_of(memoryview(sealed.value)) != sealed.checksum:
         raise msgspec.DecodeError("its checksum is wrong")
     return msgspec.json.decode(sealed.value, type=kind)
+
+
+def read_json(url: str, kind: type[T]) -> T | None:
+    """The value in a plain JSON file, or None if the file is missing or holds no such value."""
+    try:
+        return msgspec.json.decode(files.read(url), type=kind)
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def read_sealed(url: str, kind: type[T]) -> T | None:
+    """The value in a file that holds the result of `seal`, or None if the file is missing or damaged."""
+    try:
+        return unseal(files.read(url), kind)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return None

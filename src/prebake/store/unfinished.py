@@ -5,6 +5,7 @@ import msgspec
 from prebake import files
 from prebake.identity import canonical
 from prebake.store.folder import MANIFEST, WORK
+from prebake.store.sealed import read_json
 
 _STARTED = f"{WORK}/started.json"
 _PARTS = f"{WORK}/parts"
@@ -25,10 +26,7 @@ def mark_started(root: str, started: Started) -> None:
 
 
 def read_started(root: str) -> Started | None:
-    try:
-        return msgspec.json.decode(files.read(files.join(root, _STARTED)), type=Started)
-    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
-        return None
+    return read_json(files.join(root, _STARTED), Started)
 
 
 def mark_part_done(root: str, plan: str, number: int, count: int) -> None:

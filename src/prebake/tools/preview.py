@@ -8,8 +8,8 @@ from itertools import chain
 from prebake import files
 from prebake.build.inputs import find_inputs
 from prebake.build.plan import Plan, announce, first_units, make_plan
-from prebake.build.publish import nothing_usable
 from prebake.build.rejects import Rejected, explain, number_in_file
+from prebake.build.skips import nothing_usable
 from prebake.build.unit import UnitBuilder
 from prebake.errors import DataError
 from prebake.messages import note_warnings

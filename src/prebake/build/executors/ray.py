@@ -34,6 +34,8 @@ _builders: dict[str, UnitBuilder] = {}  # on a worker: the one of the present ru
 
 
 class RayExecutor:
+    """Runs each call as a Ray task: at most `workers` at once, or else as many as the cluster has CPUs."""
+
     def __init__(self, builder: UnitBuilder, workers: int | None, listed: Sequence[Sequence[FileInfo]]) -> None:
         self._limit = workers
         self._changed = threading.Condition()
@@ -85,7 +87,7 @@ class RayExecutor:
                 future.set_exception(error)
 
     def _check_nodes(self) -> None:
-        """Nodes that join later are checked by their first task."""
+        """Fail now if a node lacks prebake or the files. Nodes that join later are checked by their first task."""
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         if not nodes:
             say("The Ray cluster has no CPUs now. Waiting for a node that has.")

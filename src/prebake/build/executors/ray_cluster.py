@@ -37,7 +37,7 @@ def connected(local_cpus: int) -> Iterator[None]:
             stack.enter_context(_kept_to_this_machine())
             options = {"num_cpus": local_cpus, "num_gpus": 0, "resources": {"TPU": 0}, "include_dashboard": False}
         elif address != "auto":
-            _knock(address)
+            _check_address(address)
         stack.callback(ray.shutdown)
         try:
             ray.init(address, logging_level=logging.ERROR, **options)
@@ -47,8 +47,8 @@ def connected(local_cpus: int) -> Iterator[None]:
         yield
 
 
-def _knock(address: str) -> None:
-    """Ray itself would try a wrong address for minutes."""
+def _check_address(address: str) -> None:
+    """Fail unless something listens at the address. Ray itself would try a wrong one for minutes."""
     try:
         url = urlsplit(address if "://" in address else f"ray://{address}")
         if url.scheme != "ray" or not url.hostname or not (url.port or "://" in address):
@@ -71,7 +71,7 @@ def _copy_token(home: Path, other: Path) -> None:
 
 @cache
 def _cluster_home() -> tempfile.TemporaryDirectory[str]:
-    """Kept until the process ends, because it holds Ray's token where the user's home cannot."""
+    """A local cluster's home folder. It stays until the process ends, as it may hold the only copy of Ray's token."""
     folder = tempfile.TemporaryDirectory(prefix="prebake-ray-")
     atexit.register(folder.cleanup)
     return folder

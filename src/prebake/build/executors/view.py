@@ -17,12 +17,14 @@ _EDGE = 4096  # bytes that are compared at each end of a file
 
 @dataclass(frozen=True)
 class View:
+    """What the driver sees, for another machine to compare."""
+
     output: str
     marker: str  # a file in the output that only this run can have written
     inputs: dict[str, str]  # a sample of the files, and how each looks
 
     def check(self, node: str) -> None:
-        """Raises unless this process sees the same."""
+        """Raise a StorageError that names `node` unless this process sees the same."""
         for url, expected in self.inputs.items():
             with _reported(node, f"cannot read the input {files.redact(url)}"):
                 found = _look_at(url)
@@ -40,7 +42,7 @@ class View:
 
 @contextmanager
 def own_view(output: str, listed: Sequence[Sequence[FileInfo]]) -> Iterator[View]:
-    """`listed` holds the files of each source."""
+    """This machine's view, which others can check until the block ends. `listed` holds each source's files."""
     urls = [url for source in listed for url in _sample(source)]
     with _reported("The driver", "lost an input"):
         inputs = {url: _look_at(url) for url in urls}

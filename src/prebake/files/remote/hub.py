@@ -19,7 +19,7 @@ from prebake.files.base import FileInfo, Location
 from prebake.files.remote import client
 from prebake.files.remote.client import Client, Failed, Listing, Refused, Reply
 from prebake.files.remote.hub_api import ask
-from prebake.files.remote.hub_tree import Entry, Page, Tree
+from prebake.files.remote.hub_tree import Tree, TreeEntry, TreePage
 
 _ADDRESS = re.compile(
     r"(hf://(?:(datasets|spaces|models)/)?(?!datasets/)([^/@]+/[^/@]+|[^/@]+(?=@)))"
@@ -147,13 +147,15 @@ def _resolved(resolver: str) -> str:
     return target
 
 
-def _page(root: str, folder: str, deep: bool, page: str | None) -> Page:
+def _page(root: str, folder: str, deep: bool, page: str | None) -> TreePage:
     below = f"/{quote(folder, safe='')}" if folder else ""
 
-    def attempt() -> Page:
+    def attempt() -> TreePage:
         response = ask("GET", page or f"{_parse(root).api('tree')}{below}?recursive={str(deep).lower()}")
-        entries = [Entry(e["path"], e["type"] != "file", e.get("size", 0), e.get("oid", "")) for e in response.json()]
-        return Page(entries, response.links.get("next", {}).get("url"))
+        entries = [
+            TreeEntry(e["path"], e["type"] != "file", e.get("size", 0), e.get("oid", "")) for e in response.json()
+        ]
+        return TreePage(entries, response.links.get("next", {}).get("url"))
 
     try:
         return client.retried("list", f"{root}/{folder}", attempt)

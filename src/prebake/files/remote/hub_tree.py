@@ -8,15 +8,15 @@ from typing import NamedTuple
 _SINGLE_LISTINGS = 4  # folders that are asked for one by one, before the listing of the whole commit begins
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     path: str
     is_folder: bool
     size: int
     blob_id: str
 
 
-class Page(NamedTuple):
-    entries: list[Entry]
+class TreePage(NamedTuple):
+    entries: list[TreeEntry]
     next: str | None  # the address of the page after it
 
 
@@ -30,25 +30,25 @@ class Tree:
     `fetch` takes a folder, whether to list all below it, and a page's address or None for the first page.
     """
 
-    def __init__(self, fetch: Callable[[str, bool, str | None], Page]) -> None:
+    def __init__(self, fetch: Callable[[str, bool, str | None], TreePage]) -> None:
         self._fetch = fetch
         self._lock = threading.Lock()  # guards all of the below, and is held while asking, so that threads ask once
-        self._folders: dict[str, dict[str, Entry]] = {}  # only those whose entries are all known
+        self._folders: dict[str, dict[str, TreeEntry]] = {}  # only those whose entries are all known
         self._listings = 0
-        self._whole = Page([], None)  # as far as it has come
+        self._whole = TreePage([], None)  # as far as it has come
 
-    def entry(self, path: str) -> Entry | None:
+    def entry(self, path: str) -> TreeEntry | None:
         """The file or folder at this path, if there is one."""
         with self._lock:
             return self._listed(posixpath.dirname(path), deep=False).get(path)
 
-    def entries(self, folder: str, deep: bool) -> list[Entry]:
+    def entries(self, folder: str, deep: bool) -> list[TreeEntry]:
         """What lies directly in a folder, or with `deep` all below it. A missing folder is empty."""
         with self._lock:
             direct = self._listed(folder, deep)
             return list(self._below(folder) if deep else direct.values())
 
-    def _listed(self, folder: str, deep: bool) -> dict[str, Entry]:
+    def _listed(self, folder: str, deep: bool) -> dict[str, TreeEntry]:
         if not self._knows(folder, deep) and self._listings >= _SINGLE_LISTINGS:
             self._continue_whole()
         if not self._knows(folder, deep):
@@ -66,7 +66,7 @@ class Tree:
                 return entry is None or not entry.is_folder
         return False
 
-    def _below(self, folder: str) -> Iterator[Entry]:
+    def _below(self, folder: str) -> Iterator[TreeEntry]:
         waiting = [folder]
         while waiting:
             entries = self._folders.get(waiting.pop(), {}).values()
@@ -86,12 +86,12 @@ class Tree:
     def _continue_whole(self) -> None:
         page = self._fetch("", True, self._whole.next)
         self._whole.entries.extend(page.entries)
-        self._whole = Page(self._whole.entries, page.next)
+        self._whole = TreePage(self._whole.entries, page.next)
         if not page.next:
             self._remember("", True, self._whole.entries)
 
-    def _remember(self, folder: str, deep: bool, entries: list[Entry]) -> None:
-        complete: dict[str, dict[str, Entry]] = {folder: {}}
+    def _remember(self, folder: str, deep: bool, entries: list[TreeEntry]) -> None:
+        complete: dict[str, dict[str, TreeEntry]] = {folder: {}}
         for entry in entries:
             if deep and entry.is_folder:
                 complete.setdefault(entry.path, {})
@@ -99,5 +99,5 @@ class Tree:
             while len(entry.path) > len(folder):
                 parent = posixpath.dirname(entry.path)
                 complete.setdefault(parent, {})[entry.path] = entry
-                entry = Entry(parent, True, 0, "")
+                entry = TreeEntry(parent, True, 0, "")
         self._folders.update(complete)

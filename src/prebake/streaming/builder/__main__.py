@@ -9,8 +9,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from prebake import files
+from prebake.build.failure import Failure
 from prebake.build.inputs import Inputs
-from prebake.build.once import Failure, folder_lease, machine_lease
+from prebake.build.once import folder_lease, machine_lease
 from prebake.build.output import remove_temporary_files
 from prebake.build.plan import Plan
 from prebake.build.prepare import Build
@@ -25,7 +26,7 @@ from prebake.streaming.builder.fill import PoolBuilder
 from prebake.streaming.builder.sharing import Offers, help_leader
 from prebake.streaming.builder.space import Space
 from prebake.streaming.protocol.pools import STATUS, Pool, PoolName, Stream, following, read_pool
-from prebake.streaming.protocol.readers import Reader, ReaderRegistry, failure_path
+from prebake.streaming.protocol.readers import ReaderRegistry, ReaderStatus, failure_path
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 2.0  # for readers that are behind, before their pools are evicted
@@ -34,12 +35,18 @@ Wanted = tuple[Stream, PoolName]
 
 
 class StreamBuilder:
+    """Serves the readers whose inputs have this `key`.
+
+    The main thread watches the readers, and at most one other thread builds. That one only reads `_readers`, which is
+    replaced and never changed.
+    """
+
     def __init__(self, cache: str, inputs: Inputs, plan: Plan, key: str, workers: int | None) -> None:
         self._cache, self._inputs, self._plan, self._key, self._workers = cache, inputs, plan, key, workers
         self._running = ExitStack()
         self._offers = Offers(cache, key)
         self._pool_builder: PoolBuilder | None = None
-        self._readers: dict[str, Reader] = {}
+        self._readers: dict[str, ReaderStatus] = {}
         self._ready: dict[Wanted, Pool] = {}
         self._put_off: set[Wanted] = set()  # until a reader moves on or asks for them
         self._answered: set[tuple[str, int]] = set()
@@ -77,13 +84,14 @@ class StreamBuilder:
         if not lease.lost:
             self._offers.withdraw()
 
-    def _waiting(self) -> dict[str, Reader]:
+    def _waiting(self) -> dict[str, ReaderStatus]:
         readers = self._readers.items()
         return {
             path: reader for path, reader in readers if reader.awaited and (path, reader.wait) not in self._answered
         }
 
     def _awaited(self) -> Wanted | None:
+        """The first missing pool that a reader is waiting for."""
         asked = [(reader.stream, reader.awaited) for reader in self._waiting().values() if reader.awaited]
         missing = (wanted for wanted in asked if not read_pool(self._cache, *wanted))
         return min(missing, key=lambda wanted: wanted[1].number, default=None)
@@ -119,6 +127,7 @@ class StreamBuilder:
             self._pool_builder = None
 
     def _build(self, stream: Stream, name: PoolName, awaited: bool) -> None:
+        """Build a pool, or tell those who wait for it why that failed. One that is not awaited yet may be put off."""
         askers = [reader for reader in self._waiting().values() if (reader.stream, reader.awaited) == (stream, name)]
         others = askers[0].also_awaited if askers else ()
         if missing := [other for other in others if not read_pool(self._cache, stream, other)]:
@@ -164,7 +173,7 @@ class StreamBuilder:
         if not limits:
             return None
 
-        def paths(chosen: list[Reader]) -> list[str]:
+        def paths(chosen: list[ReaderStatus]) -> list[str]:
             wanted = {(reader.stream, name) for reader in chosen for name in (*reader.held, reader.awaited) if name}
             found = ((stream, pool) for stream, name in wanted if (pool := read_pool(self._cache, stream, name)))
             return [path for stream, pool in found for path in (pool.name.path(stream), *pool.paths())]

@@ -24,6 +24,8 @@ _MARGIN = 1.15  # on the size of a shard, which is known only once it is written
 
 
 class PoolBuilder:
+    """Builds the pools of one plan. It calls `report` with what it is waiting for, as a sign of progress."""
+
     def __init__(self, plan: Plan, queue: TaskQueue, report: Callable[[str], None], offers: Offers) -> None:
         self._plan, self._queue, self._report, self._offers = plan, queue, report, offers
         folder, recipe = queue.builder.folder, plan.settings.recipe
@@ -34,6 +36,7 @@ class PoolBuilder:
         self._measured: set[int] = set()  # sources whose growth comes from large steps: small ones vary widely
 
     def expected_size(self, stream: Stream, strand: int, number: int) -> int:
+        """About how many bytes of the cache a pool will take."""
         size = max(stream.pool_size(strand, number), stream.unit_size)
         return int(size * max((self._growth.get(source, 1.0) for source in stream.strands[strand].sources), default=0))
 
@@ -55,8 +58,9 @@ class PoolBuilder:
             self._walks.clear()
 
     def fill(self, stream: Stream, name: PoolName, space: Space | None, on_epoch_end: Callable[[], None]) -> Pool:
+        """Build and pack a pool, and add it to the ledger. `space` is None if the cache has no limit."""
         walk = self._walks.pop((stream, name.strand), None)
-        if walk is None or walk.cursor != name.start:
+        if walk is None or walk.position != name.start:
             seeking = "the units before the current pool of a long file"
             walk = InputWalk(self._plan, self._task_sources, stream, name, self._queue, lambda: self._report(seeking))
         try:
@@ -74,7 +78,7 @@ class PoolBuilder:
 
         self._report("the packing of the pool")
         members = [self._pack(stream, source, units, space) for source, units in sorted(built.items())]
-        pool = pool_of(name, members, walk.cursor)
+        pool = pool_of(name, members, walk.position)
         if pool.entry.end.epoch > name.start.epoch:
             on_epoch_end()  # before the ledger tells of the end, or the readers might leave first
         self._packer.record(stream, pool, built)
@@ -117,6 +121,11 @@ class PoolBuilder:
         def expected(step: Step) -> int:
             return int(step.size * self._growth.get(step.task.source, 1.0) * _MARGIN)
 
+        def fits_beside_running(step: Step, space: Space) -> bool:
+            if step.task.source not in self._growth:  # a source's first shard shows how much room its others need
+                return False
+            return space.make_room(expected(step) + sum(expected(other) for other, _ in running), from_readers=False)
+
         def finish_oldest() -> None:
             step, future = running.popleft()
             self._report(f"the shard for {step.describe()}")
@@ -129,17 +138,7 @@ class PoolBuilder:
         for step in walk.steps(stream.pool_size(name.strand, name.number)):
             while running and (running[0][1].done() or len(running) >= self._queue.capacity):
                 finish_oldest()
-            # With a limit, a source's first shard is awaited alone: it shows how much room the others need.
-            while (
-                space
-                and running
-                and (
-                    step.task.source not in self._growth
-                    or not space.make_room(
-                        expected(step) + sum(expected(other) for other, _ in running), from_readers=False
-                    )
-                )
-            ):
+            while space and running and not fits_beside_running(step, space):
                 finish_oldest()
             if space and not running and not space.make_room(expected(step), from_readers=True):
                 least = int(expected(step) / _MARGIN)  # the margin is worth evicting for, but not stopping

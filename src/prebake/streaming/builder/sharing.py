@@ -19,21 +19,21 @@ from prebake.errors import PrebakeError
 from prebake.identity import canonical
 from prebake.runtime.liveness import this_machine
 from prebake.streaming.protocol.offers import OFFER, Offer, offer_for
-from prebake.streaming.protocol.readers import Reader, ReaderRegistry
+from prebake.streaming.protocol.readers import ReaderRegistry, ReaderStatus
 
 _POLL_SECONDS = 0.05
 _READERS_SECONDS = 1.0
 
 
 class Offers:
-    """The leading builder's side."""
+    """Lets the leading builder offer tasks to the helpers."""
 
     def __init__(self, cache: str, inputs: str) -> None:
         self.wanted = False  # set only once the empty offer is written, since another thread then writes the next
         self._cache, self._empty = cache, Offer(this_machine(), inputs)
         self.withdraw()  # that of a builder that died
 
-    def invite(self, readers: Iterable[Reader]) -> None:
+    def invite(self, readers: Iterable[ReaderStatus]) -> None:
         """Have the readers on other machines start their helpers, if there are any such."""
         if not self.wanted and any(reader.machine != self._empty.machine for reader in readers):
             self._write(self._empty)

@@ -55,6 +55,7 @@ class Space:
             self._sizes[file.path] = file.size
 
     def make_room(self, size: int, *, from_readers: bool) -> bool:
+        """Evict until `size` more bytes fit, and say whether they do. Held files go only with `from_readers`."""
         while self._used + size > self._limit and self._next_out:
             if self._next_out[-1] in self._held and not from_readers:
                 break
@@ -64,7 +65,7 @@ class Space:
         return self._used + size <= self._limit
 
     def too_small(self, size: int, pools: int) -> UsageError:
-        """`size` more bytes did not fit. `pools` is about what one pool of every strand takes."""
+        """The error for `size` bytes that did not fit. `pools` is about what one pool of every strand takes."""
         way_out = f"Raise cache_limit to {format_size(self._used + 3 * max(size, pools))}, or lower shuffle_window"
         if self._finished:
             way_out = "The cache holds a finished dataset, which is never evicted: open that, or use another folder"

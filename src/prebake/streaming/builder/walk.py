@@ -59,7 +59,7 @@ class InputWalk(Walk[Step]):
         self._ended: list[tuple[Task, list[Future[BuiltUnit]]]] = []
 
     def write_receipts(self) -> None:
-        """For the long tasks that have ended. Call it once their units are built."""
+        """Write the receipts of the long tasks that have ended. Call it once their units are built."""
         while self._ended:
             task, futures = self._ended.pop()
             self._builder.receipts.write(task, [future.result() for future in futures])

@@ -3,21 +3,20 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
-import msgspec
 import numpy as np
 
 from prebake import files
 from prebake.build.heartbeat import Heartbeat, read_heartbeat
 from prebake.build.outline import Outline, read_outline
 from prebake.build.parts import owners
-from prebake.build.receipts import PARTIAL, RECEIPTS, Receipt, read_receipt
+from prebake.build.receipts import PARTIAL, RECEIPTS, Receipt
 from prebake.errors import DataError, PrebakeError, UsageError
 from prebake.order.arrays import Ints
 from prebake.runtime.rank import is_first_rank
 from prebake.store.folder import MANIFEST, Folder
+from prebake.store.sealed import read_sealed
 from prebake.store.unfinished import Started, read_started
 
 T = TypeVar("T")
@@ -34,7 +33,7 @@ class NotBuilt(Exception):
 
 
 class FollowedBuild:
-    """Waits until the build has begun. `timeout` is for how many seconds it may give no sign of life."""
+    """The build in a folder. Making one waits until it has begun. It may be silent for `timeout` seconds."""
 
     outline: Outline
     task_sources: Ints
@@ -46,11 +45,9 @@ class FollowedBuild:
         self.key = self.wait_for(self._begun)
 
     def receipt(self, task: int, *, partial: bool = False) -> Receipt | None:
-        """With `partial`, the receipt for the first units of a task that is still being built."""
+        """A task's receipt, if it has one. With `partial`, that for the first units of a task still being built."""
         name = self.outline.tasks[task].receipt + (PARTIAL if partial else "")
-        with suppress(FileNotFoundError, msgspec.DecodeError):
-            return read_receipt(self.folder.join(RECEIPTS, name))
-        return None
+        return read_sealed(self.folder.join(RECEIPTS, name), Receipt)
 
     def wait_for(self, attempt: Callable[[], T]) -> T:
         """Repeat `attempt` while it raises NotBuilt and whoever has to build that task is alive."""

@@ -22,7 +22,7 @@ _AHEAD_SECONDS = 5.0  # between two tries at a pool that is not needed yet
 
 
 class FollowerClient:
-    """Belongs to one process."""
+    """The `PoolClient` of a follower. Each process has its own."""
 
     def __init__(self, build: FollowedBuild, folder: FollowedFolder, stream: Stream, packer: PoolPacker) -> None:
         self.pid = os.getpid()
@@ -78,7 +78,7 @@ class FollowerClient:
         for some in sorted(found, key=lambda some: (some.task, some.first)):
             built[self._build.outline.tasks[some.task].source] += some.units
         members = [self._packer.pack(self._stream, source, units) for source, units in sorted(built.items())]
-        pool = pool_of(name, members, walk.cursor)
+        pool = pool_of(name, members, walk.position)
         self._packer.record(self._stream, pool, built)
         files.write(self._folder.own.join(name.path(self._stream)), [seal(pool)])
         del self._receipts[name]

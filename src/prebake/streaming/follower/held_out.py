@@ -1,8 +1,8 @@
 """A follower's validation rows: the same held-out documents as a stream's, read from the build's shards."""
 
 from prebake import files
-from prebake.build.publish import total
 from prebake.build.receipts import BuiltUnit
+from prebake.build.skips import total
 from prebake.errors import DataError
 from prebake.recipe.schema import Recipe
 from prebake.rows.order import RowOrder
@@ -16,7 +16,7 @@ from prebake.streaming.reader.held_out import holding_out, sample_tasks
 
 
 def followed_held_out(build: FollowedBuild, folder: FollowedFolder, recipe: Recipe, num_rows: int | None) -> RowOrder:
-    """Waits for the tasks that a stream would sample, which the build takes early."""
+    """The order of the validation rows. It waits for the tasks that a stream would sample, which are built early."""
     receipts = FollowedReceipts(build)
 
     def sample(number: int) -> list[BuiltUnit]:

@@ -83,7 +83,7 @@ class FollowedReceipts:
 
 
 class ReceiptWalk(Walk[Found]):
-    """Raises NotBuilt where the build has not come far enough. It cannot go on after that."""
+    """A follower's walk. It raises NotBuilt where the build has not come far enough, and cannot go on after that."""
 
     def __init__(self, receipts: FollowedReceipts, stream: Stream, name: PoolName) -> None:
         super().__init__(receipts.build.task_sources, stream, name)

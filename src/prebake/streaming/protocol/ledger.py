@@ -13,14 +13,14 @@ from prebake.errors import DataError, UsageError
 from prebake.files.local import explained
 from prebake.identity import canonical
 from prebake.store.sealed import seal, unseal
-from prebake.streaming.protocol.pools import STREAMS, Cursor, Entry, PoolName, Stream, following
+from prebake.streaming.protocol.pools import STREAMS, PoolEntry, PoolName, Stream, WalkPosition, following
 
 
-class Line(msgspec.Struct, frozen=True):
+class LedgerLine(msgspec.Struct, frozen=True):
     """A pool in the cache's copy of the ledger, which also keeps what `info` tells."""
 
     name: PoolName
-    entry: Entry
+    entry: PoolEntry
     counts: dict[int, dict[str, int]]  # by source
     skips: dict[int, dict[str, int]]
     notes: dict[int, dict[str, int]]
@@ -32,15 +32,15 @@ class CachedLedger:
     def __init__(self, cache: str, stream: Stream) -> None:
         self.folder = files.join(cache, STREAMS, stream.key)
         self._path = files.join(self.folder, "ledger.jsonl")
-        self._lines: dict[PoolName, Line] = {}
+        self._lines: dict[PoolName, LedgerLine] = {}
         self._read = 0
 
-    def get(self, name: PoolName) -> Line | None:
+    def get(self, name: PoolName) -> LedgerLine | None:
         if name not in self._lines:
             self._catch_up()
         return self._lines.get(name)
 
-    def append(self, line: Line) -> None:
+    def append(self, line: LedgerLine) -> None:
         with explained("write", self._path):
             os.makedirs(self.folder, exist_ok=True)
             with open(self._path, "ab") as file:
@@ -55,7 +55,7 @@ class CachedLedger:
             return
         for text in complete.split(b"\n"):
             with suppress(msgspec.DecodeError):
-                line = unseal(text, Line)
+                line = unseal(text, LedgerLine)
                 self._lines[line.name] = line
         self._read = start + len(complete)
 
@@ -66,15 +66,15 @@ class Ledger:
     lock = threading.Lock()  # guards the three fields: a state may be saved while another thread reads ahead
 
     def __init__(self, strand: int) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[PoolEntry] = []
         self.offsets = [0]  # the rows before each pool, and last their total
-        self.next: PoolName | None = PoolName(strand, 0, Cursor())
+        self.next: PoolName | None = PoolName(strand, 0, WalkPosition())
         self._strand = strand
 
     def name(self, number: int) -> PoolName:
-        return PoolName(self._strand, number, self.entries[number - 1].end if number else Cursor())
+        return PoolName(self._strand, number, self.entries[number - 1].end if number else WalkPosition())
 
-    def add(self, name: PoolName, entry: Entry) -> None:
+    def add(self, name: PoolName, entry: PoolEntry) -> None:
         """Note a pool, or check it against what was noted."""
         with self.lock:
             if name.number == len(self.entries):
@@ -112,7 +112,7 @@ class Ledger:
 
     def restore(self, saved: Any) -> None:
         try:
-            entries = msgspec.convert(saved, list[Entry])
+            entries = msgspec.convert(saved, list[PoolEntry])
         except msgspec.ValidationError as error:
             raise UsageError(f"The saved state's ledger is damaged: {error}.\nLoad another checkpoint.") from None
         for number, entry in enumerate(entries):

@@ -5,12 +5,13 @@ import msgspec
 from prebake import files
 from prebake.runtime.liveness import this_machine
 from prebake.store.folder import WORK
+from prebake.store.sealed import read_json
 
 OFFER = f"{WORK}/stream-offer.json"
 
 
 class Offer(msgspec.Struct, frozen=True):
-    """It is there while the builder has readers on other machines, and names tasks while it builds a pool."""
+    """A file that exists while the builder has readers on other machines. It lists the tasks that they may build."""
 
     machine: str  # the builder's
     inputs: str  # as in a Stream
@@ -20,8 +21,5 @@ class Offer(msgspec.Struct, frozen=True):
 
 def offer_for(cache: str, inputs: str) -> Offer | None:
     """The offer of a builder on another machine, if it is about these inputs."""
-    try:
-        offer = msgspec.json.decode(files.read(files.join(cache, OFFER)), type=Offer)
-    except (FileNotFoundError, msgspec.DecodeError):
-        return None
-    return offer if offer.inputs == inputs and offer.machine != this_machine() else None
+    offer = read_json(files.join(cache, OFFER), Offer)
+    return offer if offer and offer.inputs == inputs and offer.machine != this_machine() else None

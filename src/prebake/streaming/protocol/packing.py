@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from prebake import files, identity
-from prebake.build.publish import check_bad_records, count_records, reject_lines, total
 from prebake.build.receipts import BuiltUnit
+from prebake.build.skips import check_bad_records, count_records, reject_lines, total
 from prebake.errors import printable
 from prebake.messages import BAD_RECORD, advice_on, words
 from prebake.recipe.schema import Recipe
@@ -16,16 +16,16 @@ from prebake.rows.layout import Layout
 from prebake.store.folder import REJECTS, Folder
 from prebake.store.origins import write_origins
 from prebake.store.pages import group_pages, naming_records, pack_page
-from prebake.streaming.protocol.ledger import CachedLedger, Line
-from prebake.streaming.protocol.pools import Cursor, Entry, Pool, PoolName, PoolSource, Stream
+from prebake.streaming.protocol.ledger import CachedLedger, LedgerLine
+from prebake.streaming.protocol.pools import Pool, PoolEntry, PoolName, PoolSource, Stream, WalkPosition
 
 
-def pool_of(name: PoolName, members: list[PoolSource], end: Cursor) -> Pool:
+def pool_of(name: PoolName, members: list[PoolSource], end: WalkPosition) -> Pool:
     pages = [page for member in members for page in member.pages]
     shards = [shard for member in members for shard in member.shards]
     checksum = identity.pool_checksum([shard.content for shard in shards])
     former = identity.pool_checksum([shard.former_checksum for shard in shards])
-    entry = Entry(
+    entry = PoolEntry(
         rows=sum(sum(page.block_rows) for page in pages),
         documents=sum(page.counts.get("documents", 0) for page in pages),
         tokens=sum(page.counts.get("tokens", 0) - page.counts.get("overlap_tokens", 0) for page in pages),
@@ -37,7 +37,7 @@ def pool_of(name: PoolName, members: list[PoolSource], end: Cursor) -> Pool:
 
 
 class PoolPacker:
-    """Reads through `folder`, and writes into `cache`. `fine_tuning` has an entry for each source."""
+    """Packs the shards in `folder`, and writes the result into `cache`. `fine_tuning` has an entry for each source."""
 
     def __init__(self, folder: Folder, cache: str, recipe: Recipe, fine_tuning: Sequence[bool]) -> None:
         self._folder, self._cache, self._recipe, self._fine_tuning = folder, cache, recipe, fine_tuning
@@ -64,7 +64,7 @@ class PoolPacker:
         if (known := ledger.get(pool.name)) and known.entry == pool.entry:
             ledger.append(known)  # its earlier line may have been damaged since
             return
-        line, folder = Line(pool.name, pool.entry, {}, {}, {}), copy.copy(self._folder)
+        line, folder = LedgerLine(pool.name, pool.entry, {}, {}, {}), copy.copy(self._folder)
         for member in pool.sources:
             name, units = member.name, built[member.source]
             counts = count_pass(Layout(folder, folder, member, member.pages, "train", stream.settings))

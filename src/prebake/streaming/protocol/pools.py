@@ -11,7 +11,7 @@ from prebake.identity import key_of
 from prebake.recipe.schema import RowSettings
 from prebake.store.folder import WORK
 from prebake.store.manifest import Page
-from prebake.store.sealed import unseal
+from prebake.store.sealed import read_sealed
 from prebake.store.shard import Shard
 from prebake.store.tensors import Stored
 
@@ -21,7 +21,7 @@ READERS = f"{WORK}/readers"
 STATUS = f"{WORK}/stream-status"  # what the builder is waiting for; left behind only if it dies
 
 DEFAULT_WINDOW = 10**9
-GROWN = 40  # from this pool on, they fill any window
+GROWN = 40  # the number of a pool that is as large as the window, however large that is
 
 
 class Strand(msgspec.Struct, frozen=True, array_like=True):
@@ -44,46 +44,46 @@ class Stream(msgspec.Struct, frozen=True, cache_hash=True):
         return _key(self)
 
     def pool_size(self, strand: int, number: int) -> int:
-        """Bytes of input. The first pools are small, so that training starts at once."""
+        """How many bytes of input a pool takes. The first pools are small, so that training starts at once."""
         grown = FIRST_POOL_UNITS * self.unit_size << min(number, GROWN)
         return int(self.strands[strand].share * min(grown, self.settings.shuffle_window or DEFAULT_WINDOW))
 
 
-@functools.lru_cache(maxsize=16)  # it names every pool, and takes as long as there are strands
+@functools.lru_cache(maxsize=16)  # every pool's path needs it, and it is slow where there are many strands
 def _key(stream: Stream) -> str:
     return key_of(replace(stream, settings=identity.stated_json(stream.settings)))
 
 
-class Cursor(msgspec.Struct, frozen=True, array_like=True):
-    """A place in a strand's sequence of units."""
+class WalkPosition(msgspec.Struct, frozen=True, array_like=True):
+    """How far a walk has come in a strand's sequence of units."""
 
     epoch: int = 0
     next_task: int = 0  # in the epoch's order of tasks
-    lanes: tuple[tuple[int, ...], ...] = ()  # in turn order: () or a long task's (position, next unit)
+    lanes: tuple[tuple[int, ...], ...] = ()  # in turn order: () or a long task's (place in that order, next unit)
 
 
 class PoolName(msgspec.Struct, frozen=True, array_like=True):
-    """Enough to build a pool, with nothing of the pools before it."""
+    """Which pool is meant. It says where the pool starts, so it can be built without the pools before it."""
 
     strand: int
     number: int
-    start: Cursor
+    start: WalkPosition
 
     def path(self, stream: Stream) -> str:
         return f"{POOLS}/{key_of(stream.key, self)}.json"
 
 
-class Entry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+class PoolEntry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """A pool as the ledger remembers it."""
 
     rows: int
     documents: int
     tokens: int
     checksum: str  # of its shards
-    end: Cursor
+    end: WalkPosition
     former_checksum: str = ""  # as a state of release 0.1 has it, if that differs; never saved in a state
 
-    def agrees(self, other: "Entry") -> bool:
+    def agrees(self, other: "PoolEntry") -> bool:
         """Whether the two describe the same documents."""
         checksums = {self.checksum, self.former_checksum} & {other.checksum, other.former_checksum} - {""}
         counts = [(entry.rows, entry.documents, entry.tokens, entry.end) for entry in (self, other)]
@@ -104,28 +104,25 @@ class PoolSource(msgspec.Struct, frozen=True):
 
 
 class Pool(msgspec.Struct, frozen=True):
+    """Units whose rows are shuffled together, as the file that announces them lists them."""
+
     name: PoolName
-    entry: Entry
+    entry: PoolEntry
     sources: list[PoolSource]
 
     def paths(self) -> list[str]:
         return [stored.path for source in self.sources for stored in source.files()]
 
 
-def following(name: PoolName, entry: Entry) -> PoolName | None:
+def following(name: PoolName, entry: PoolEntry) -> PoolName | None:
     """The next pool, or None after one that held a whole epoch: that one serves all later epochs, shuffled anew."""
-    whole = name.start == Cursor(name.start.epoch) and entry.end.epoch > name.start.epoch
+    whole = name.start == WalkPosition(name.start.epoch) and entry.end.epoch > name.start.epoch
     return None if whole else PoolName(name.strand, name.number + 1, entry.end)
 
 
 def read_pool(cache: str, stream: Stream, name: PoolName, folders: tuple[str, ...] = ("",)) -> Pool | None:
     """The pool, if it is built and none of its files in these folders has been evicted."""
-    try:
-        pool = unseal(files.read(files.join(cache, name.path(stream))), Pool)
-    except (FileNotFoundError, msgspec.DecodeError):
+    if not (pool := read_sealed(files.join(cache, name.path(stream)), Pool)):
         return None
-    return (
-        pool
-        if all(files.exists(files.join(cache, path)) for path in pool.paths() if path.startswith(folders))
-        else None
-    )
+    needed = (path for path in pool.paths() if path.startswith(folders))
+    return pool if all(files.exists(files.join(cache, path)) for path in needed) else None

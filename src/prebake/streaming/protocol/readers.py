@@ -13,11 +13,13 @@ TOUCH_SECONDS = 5.0
 IDLE_SECONDS = 300.0  # a reader that reads nothing for this long counts as gone, until it reads again
 
 
-class Reader(msgspec.Struct, frozen=True):
+class ReaderStatus(msgspec.Struct, frozen=True):
+    """What a reader's file holds."""
+
     machine: str
     pid: int
     stream: Stream
-    limit: int | None
+    limit: int | None  # of the cache
     held: tuple[PoolName, ...] = ()  # the pool that it is reading, in each strand
     awaited: PoolName | None = None
     wait: int = 0  # counts its waits, so that an error answers one of them only
@@ -33,9 +35,9 @@ class ReaderRegistry:
 
     def __init__(self, cache: str) -> None:
         self._folder = files.join(cache, READERS)
-        self._seen: dict[str, tuple[str, float, Reader]] = {}
+        self._seen: dict[str, tuple[str, float, ReaderStatus]] = {}
 
-    def present(self) -> dict[str, Reader]:
+    def present(self) -> dict[str, ReaderStatus]:
         """The live readers, by the paths of their files. Idleness is timed here, since machines' clocks differ."""
         seen = {}
         for name in sorted(files.names(self._folder)):
@@ -44,7 +46,7 @@ class ReaderRegistry:
                 if name.endswith(".json"):
                     stamp, known = files.stat(path).stamp, self._seen.get(path)
                     if known is None or known[0] != stamp:
-                        known = stamp, time.monotonic(), msgspec.json.decode(files.read(path), type=Reader)
+                        known = stamp, time.monotonic(), msgspec.json.decode(files.read(path), type=ReaderStatus)
                     _, since, reader = known
                     if time.monotonic() - since > IDLE_SECONDS or has_ended(reader.machine, reader.pid):
                         files.remove(path)

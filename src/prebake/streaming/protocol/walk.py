@@ -10,7 +10,7 @@ import numpy as np
 
 from prebake.build.order import epoch_order
 from prebake.order.arrays import Ints
-from prebake.streaming.protocol.pools import Cursor, PoolName, Stream
+from prebake.streaming.protocol.pools import PoolName, Stream, WalkPosition
 
 S = TypeVar("S")
 
@@ -19,7 +19,7 @@ LANES = 16  # long tasks, such as compressed files, that are read in turn
 
 @dataclass
 class _Lane:
-    position: int  # of its task in the epoch's order
+    place: int  # of its task in the epoch's order
     taken: int = 0
 
 
@@ -47,9 +47,9 @@ class Walk(ABC, Generic[S]):
         """The step for the next unit of a long task and its bytes of records, or None at the task's end."""
 
     @property
-    def cursor(self) -> Cursor:
-        lanes = tuple((lane.position, lane.taken) if lane else () for lane in self._lanes)
-        return Cursor(self._epoch, self._next_task, lanes if any(lanes) else ())
+    def position(self) -> WalkPosition:
+        lanes = tuple((lane.place, lane.taken) if lane else () for lane in self._lanes)
+        return WalkPosition(self._epoch, self._next_task, lanes if any(lanes) else ())
 
     def steps(self, size: int) -> Iterator[S]:
         """About `size` bytes of records: at least one unit, and nothing of the next epoch."""
@@ -60,17 +60,17 @@ class Walk(ABC, Generic[S]):
             if found := self._take_turn():
                 taken += found[1]
                 yield found[0]
-        self._enter(Cursor(self._epoch + 1))
+        self._enter(WalkPosition(self._epoch + 1))
 
     def short_tasks_ahead(self, size: int) -> list[int]:
         """The short tasks among the next `size` bytes. They are those of the next steps, unless long ones intervene."""
         found, taken = [], 0
-        for position in range(self._next_task, len(self._order)):
+        for place in range(self._next_task, len(self._order)):
             if self._is_full(taken, size):
                 break
-            taken += (extent := self._extent_at(position))
+            taken += (extent := self._extent_at(place))
             if not self._is_long(extent):
-                found.append(int(self._order[position]))
+                found.append(int(self._order[place]))
         return found
 
     def _is_full(self, taken: int, size: int) -> bool:
@@ -79,26 +79,26 @@ class Walk(ABC, Generic[S]):
     def _is_long(self, extent: int) -> bool:
         return extent > 2 * self._stream.unit_size
 
-    def _extent_at(self, position: int) -> int:
-        return self._extent(int(self._order[position]), self._order[position + 1 : position + 8].tolist())
+    def _extent_at(self, place: int) -> int:
+        return self._extent(int(self._order[place]), self._order[place + 1 : place + 8].tolist())
 
-    def _enter(self, cursor: Cursor) -> None:
+    def _enter(self, start: WalkPosition) -> None:
         settings = self._stream.settings
-        self._epoch, self._next_task = cursor.epoch, cursor.next_task
-        self._order = epoch_order(self._tasks, settings, self._strand, cursor.epoch)
-        lanes = cursor.lanes or [()] * (LANES if settings.shuffle else 1)
+        self._epoch, self._next_task = start.epoch, start.next_task
+        self._order = epoch_order(self._tasks, settings, self._strand, start.epoch)
+        lanes = start.lanes or [()] * (LANES if settings.shuffle else 1)
         self._lanes = deque(_Lane(lane[0], lane[1]) if lane else None for lane in lanes)
 
     def _take_turn(self) -> tuple[S, int] | None:
         """The first lane gives a step, if it has one, and goes to the back."""
         lane, found = self._lanes.popleft(), None
         if lane is None and self._next_task < len(self._order):
-            position, self._next_task = self._next_task, self._next_task + 1
-            if self._is_long(size := self._extent_at(position)):
-                lane = _Lane(position)
+            place, self._next_task = self._next_task, self._next_task + 1
+            if self._is_long(size := self._extent_at(place)):
+                lane = _Lane(place)
             else:
-                found = self._short_task(int(self._order[position]), size), size
-        if lane and (found := self._unit(int(self._order[lane.position]), lane.taken)):
+                found = self._short_task(int(self._order[place]), size), size
+        if lane and (found := self._unit(int(self._order[lane.place]), lane.taken)):
             lane.taken += 1
         else:
             lane = None

@@ -13,14 +13,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from prebake import files
-from prebake.build.once import Failure, folder_lease, machine_lease
+from prebake.build.failure import Failure
+from prebake.build.once import folder_lease, machine_lease
 from prebake.errors import PrebakeError, printable
 from prebake.identity import canonical
 from prebake.runtime.liveness import this_machine
 from prebake.runtime.processes import start_module
 from prebake.streaming.protocol.offers import offer_for
 from prebake.streaming.protocol.pools import READERS, STATUS, Pool, PoolName, Stream, read_pool
-from prebake.streaming.protocol.readers import TOUCH_SECONDS, Reader, failure_path
+from prebake.streaming.protocol.readers import TOUCH_SECONDS, ReaderStatus, failure_path
 
 WARN_SECONDS = 60.0
 STALL_SECONDS = 600.0  # without one finished unit
@@ -30,14 +31,14 @@ _HELPER_SECONDS = 60.0  # a helper that has ended is not started again sooner
 
 
 class BuilderClient:
-    """Belongs to one process. `builder_arguments` is called only if this one has to start the builder."""
+    """The `PoolClient` of a stream. Each process has its own, and calls `builder_arguments` if it starts a builder."""
 
     def __init__(
         self, cache: str, stream: Stream, limit: int | None, builder_arguments: Callable[[], tuple[Any, ...]]
     ) -> None:
         self.pid = os.getpid()
         self._cache, self._builder_arguments = cache, builder_arguments
-        self._reader = Reader(this_machine(), self.pid, stream, limit)
+        self._reader = ReaderStatus(this_machine(), self.pid, stream, limit)
         self._path = files.join(cache, READERS, f"{os.urandom(8).hex()}.json")
         self._written = self._helper_due = 0.0
         self._lock = threading.Lock()  # the file names one awaited pool, so threads take turns
@@ -114,7 +115,7 @@ class BuilderClient:
             return ""
 
     def _start_builder(self, *, restart: bool = True) -> bool:
-        """Start one unless one is running. True if the last one died."""
+        """Start a builder unless one is running, and return whether the last one died."""
         if not self._starting.take():  # of many ranks, one looks and starts
             return False
         try:
@@ -148,7 +149,7 @@ class BuilderClient:
 
 
 def _spawn(arguments: bytes, role: str) -> None:
-    """Returns once the builder holds its lease, or has ended."""
+    """Start a builder or a helper, and wait until it holds its lease or has ended."""
     ours, theirs = os.pipe()
     with open(ours, "rb", buffering=0) as signal:
         try:
@@ -163,7 +164,7 @@ def _spawn(arguments: bytes, role: str) -> None:
 
 
 def _leave(pid: int, path: str, lease: str) -> None:
-    """The last reader sees the builder out, so that the cache can be deleted at once."""
+    """Remove a reader's files. The last reader waits for the builder to end, so that the cache can be deleted."""
     if os.getpid() != pid:  # a forked copy
         return
     with suppress(PrebakeError):

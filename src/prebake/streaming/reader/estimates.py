@@ -7,20 +7,20 @@ from typing import Any
 from prebake.order.schedule import Schedule
 from prebake.rows.info import SourceCounts, count_stages, describe
 from prebake.rows.order import Locator
-from prebake.streaming.protocol.ledger import Line
+from prebake.streaming.protocol.ledger import LedgerLine
 from prebake.streaming.protocol.pools import Stream
 from prebake.streaming.reader.supply import PoolSupply
 
 
 def estimate(
     order: Locator,
-    inputs: PoolSupply,
+    supply: PoolSupply,
     stream: Stream,
-    lines: Sequence[Line],
+    lines: Sequence[LedgerLine],
     schedule: Schedule,
     batch_size: int | None,
 ) -> dict[str, Any]:
-    """`lines` are pools of one epoch. The key "estimated" lists the counts that are not exact."""
+    """A stream's `info`, from these pools of one epoch. The key "estimated" lists the counts that are not exact."""
     settings = order.settings
     counts, skips, notes = (defaultdict[int, Counter[str]](Counter) for _ in range(3))
     for line in lines:
@@ -40,7 +40,7 @@ def estimate(
         pooled = sum((counts[source] for source in strand.sources), Counter[str]())
         for source in strand.sources:
             seen = counts[source] if whole or counts[source]["bytes"] else pooled  # one not yet met is like the others
-            scale = 1 if whole else inputs.sizes[source] / max(seen["bytes"], 1)
+            scale = 1 if whole else supply.sizes[source] / max(seen["bytes"], 1)
             passes[source] = Counter({name: round(count * scale) for name, count in seen.items()})
 
     strand_rows = [sum(passes[source]["rows"] for source in strand.sources) for strand in stream.strands]
@@ -49,9 +49,9 @@ def estimate(
     members = [(number, source) for number, strand in enumerate(stream.strands) for source in strand.sources]
     counted = []
     for _, n in members:
-        written, records = inputs.recipe.sources[n], counts[n]["documents"] + skips[n].total()
+        written, records = supply.recipe.sources[n], counts[n]["documents"] + skips[n].total()
         counted.append(
-            SourceCounts(written.name, *inputs.kinds[n], written.weight, passes[n], skips[n], notes[n], records)
+            SourceCounts(written.name, *supply.kinds[n], written.weight, passes[n], skips[n], notes[n], records)
         )
 
     def by_source(used: Sequence[int]) -> list[int]:
@@ -61,7 +61,7 @@ def estimate(
     info = describe(order, counted, stages, schedule.length_through(strand_rows, settings.epoch_end), batch_size)
     for source in passes:
         exact = {name: count for name, count in counts[source].items() if name != "bytes"}
-        info["sources"][inputs.recipe.sources[source].name]["counted"] = exact
+        info["sources"][supply.recipe.sources[source].name]["counted"] = exact
 
     known = ("vocab_size", "global_batch_size", *(("rows", "steps", "leftover_rows") if settings.num_rows else ()))
     estimated = [name for name in info if not complete and isinstance(info[name], int | float) and name not in known]

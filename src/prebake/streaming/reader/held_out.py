@@ -18,14 +18,14 @@ from prebake.rows.dataset import dataset_of
 from prebake.rows.order import RowOrder
 from prebake.rows.rows import order_of
 from prebake.store.folder import WORK
-from prebake.streaming.reader.inputs import StreamInputs
+from prebake.streaming.reader.inputs import BuilderSupply
 
 FOLDER = f"{WORK}/validation"
 _FEWEST_UNITS = 8  # of each source; up to MOST_VALIDATION_TASKS, enough for one unit's worth of documents
 
 
-def held_out_order(stream_inputs: StreamInputs, num_rows: int | None) -> RowOrder:
-    inputs, _ = stream_inputs.planned()
+def held_out_order(supply: BuilderSupply, num_rows: int | None) -> RowOrder:
+    inputs, _ = supply.planned()
     chosen = holding_out(inputs.recipe)
     only_held_out = tuple(msgspec.structs.replace(inputs.recipe.sources[number], train=0.0) for number in chosen)
     rows = msgspec.structs.replace(inputs.recipe.rows, stages=())  # they also name the sources that are left out
@@ -35,7 +35,7 @@ def held_out_order(stream_inputs: StreamInputs, num_rows: int | None) -> RowOrde
         transforms=[inputs.transforms[number] for number in chosen],
         files=[inputs.files[number] for number in chosen],
     )
-    output = files.join(stream_inputs.cache, FOLDER)
+    output = files.join(supply.cache, FOLDER)
 
     def planned() -> Plan:
         plan = make_plan(inputs)
@@ -44,7 +44,7 @@ def held_out_order(stream_inputs: StreamInputs, num_rows: int | None) -> RowOrde
         files.write(files.join(output, "units.json"), [canonical(record)])
         return Plan(plan.settings, tasks)
 
-    manifest = Build(inputs, planned, output, "local", stream_inputs.workers).run().manifest
+    manifest = Build(inputs, planned, output, "local", supply.workers).run().manifest
     assert manifest
     return order_of(dataset_of(output, manifest).rows("validation", num_rows=num_rows))
 

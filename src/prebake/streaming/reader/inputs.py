@@ -1,4 +1,4 @@
-"""A stream's inputs and plan, as each of its processes comes by them."""
+"""The inputs and the plan of a stream, which a reader needs in order to start a builder."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -18,8 +18,8 @@ from prebake.streaming.reader.client import BuilderClient
 from prebake.streaming.reader.listing import list_without
 
 
-class StreamInputs:
-    """The supply of a stream with a builder of its own.
+class BuilderSupply:
+    """The `PoolSupply` of a stream with a builder of its own.
 
     It pickles as the recipe alone. A copy plans again, if ever it has to start a builder.
     """

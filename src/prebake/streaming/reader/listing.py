@@ -36,7 +36,7 @@ class _Listing(msgspec.Struct):
 
 
 class SharedListing:
-    """One call's part in the agreement. As a context, it lets go of its lease if the call fails."""
+    """Agrees on a stream's files with the other ranks. As a context, it lets go of its lease if opening fails."""
 
     def __init__(self, cache: str, recipe: Recipe, split: Split) -> None:
         self.left_out: frozenset[str] = frozenset()  # the files that came too late, for `list_without`

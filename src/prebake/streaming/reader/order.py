@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from prebake import files, identity
 from prebake.build.order import recipe_weights, trained_sources
+from prebake.build.skips import total
 from prebake.errors import DamagedFile, DataError, MissingFile, UsageError
 from prebake.messages import by_reason
 from prebake.order.arrays import Ints, groups, offsets_of, run_of
@@ -25,7 +26,7 @@ from prebake.rows.layout import Layout
 from prebake.rows.order import RowOrder
 from prebake.store.manifest import TokenizerEntry
 from prebake.store.tensors import close_descriptors
-from prebake.streaming.protocol.ledger import CachedLedger, Ledger, Line
+from prebake.streaming.protocol.ledger import CachedLedger, Ledger, LedgerLine
 from prebake.streaming.protocol.pools import PoolName, Strand, Stream
 from prebake.streaming.reader.estimates import estimate
 from prebake.streaming.reader.resuming import StreamResuming, trained_fingerprints
@@ -36,6 +37,8 @@ _MOST_EVICTIONS = 20
 
 
 class StreamOrder:
+    """The rows of a stream or of a follower. `rows.order.RowOrder` says what each method is for."""
+
     split: Split = "train"
     sequential = True
 
@@ -57,7 +60,7 @@ class StreamOrder:
         self._own_client: PoolClient | None = None
         self._open: dict[PoolName, list[Layout]] = {}
         self._evictions: Counter[frozenset[PoolName]] = Counter()  # by the pools that were open
-        self._reached = 0  # so many rows are known to exist; finding out takes as long as there are strands
+        self._reached = 0  # rows known to exist; remembered, as finding out is slow with many strands
         self._repaired: set[str] = set()  # a file that is damaged twice is an error: the disk may be failing
 
     def __getstate__(self) -> dict[str, Any]:
@@ -196,12 +199,12 @@ class StreamOrder:
         return self._held_out()
 
     def warnings(self) -> list[str]:
-        """Those of the pools in the cache. The builder warns of the others as it makes them."""
+        """The warnings about the pools that are built already. The builder warns of the others as it makes them."""
         read = (ledger for ledger, strand in zip(self._ledgers, self._stream.strands, strict=True) if strand.sources)
         if not all(any(line.entry.rows for line in self._lines(ledger)) for ledger in read):
             return []
         warnings: list[str] = self.info()["warnings"]
-        return warnings if any(warning.startswith("Source") for warning in warnings) else []  # caveats alone are none
+        return warnings if any(warning.startswith("Source") for warning in warnings) else []  # not for caveats alone
 
     def info(self, global_batch_size: int | None = None) -> dict[str, Any]:
         lines = []
@@ -268,7 +271,7 @@ class StreamOrder:
         self._client.hold(name)
         return layouts
 
-    def _lines(self, ledger: Ledger) -> list[Line]:
+    def _lines(self, ledger: Ledger) -> list[LedgerLine]:
         """A strand's pools that were built in this cache, of the earliest epoch that has any."""
         ledger.catch_up(self._cached)
         lines = list(filter(None, (self._cached.get(ledger.name(number)) for number in range(len(ledger.entries)))))
@@ -276,7 +279,7 @@ class StreamOrder:
 
     def _empty(self, strand: int) -> DataError:
         lines = self._lines(self._ledgers[strand])
-        skips = sum((Counter(counts) for line in lines for counts in line.skips.values()), Counter[str]())
+        skips = total(counts for line in lines for counts in line.skips.values())
         names = ", ".join(self._supply.recipe.sources[number].name for number in self._stream.strands[strand].sources)
         return DataError(
             f'Source "{names}" is empty: it gave no train row. Skipped: {by_reason(skips) or "none"}.\n'

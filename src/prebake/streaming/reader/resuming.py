@@ -8,7 +8,7 @@ from prebake.build.order import trained_sources
 from prebake.order.schedule import Schedule
 from prebake.recipe.schema import RowSettings, Stage
 from prebake.rows.changes.saved import Cursor, Refusal, Start, State, Weights, parsed, reading_settings, weighted_names
-from prebake.streaming.protocol.pools import Entry
+from prebake.streaming.protocol.pools import PoolEntry
 from prebake.streaming.reader.strands import Strands
 from prebake.streaming.reader.supply import PoolSupply
 
@@ -87,7 +87,7 @@ class StreamResuming(Generic[Order]):
         strands = Strands(list(saved), state.weights, state.settings.stages, state.start.cursors)
         places, tokens = strands.places, state.start.tokens
         if state.rows > state.start.row:
-            pools = parsed(state.ledger, list[list[Entry]])
+            pools = parsed(state.ledger, list[list[PoolEntry]])
             if len(pools) != len(strands.names):
                 raise Refusal("the state's ledger does not list the strands of its stream")
             schedule = Schedule(

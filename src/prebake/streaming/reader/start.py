@@ -10,7 +10,7 @@ from prebake import files
 from prebake.build.executors import check_executor
 from prebake.build.inputs import find_inputs
 from prebake.build.order import named_strands, recipe_weights, strand_shares, trained_sources
-from prebake.build.output import claim
+from prebake.build.output import reserve
 from prebake.build.plan import Plan, announce, make_plan
 from prebake.build.publish import holds_another_recipe, store_tokenizer
 from prebake.build.screening import announce_test_sets
@@ -22,17 +22,21 @@ from prebake.rows.order import RowOrder
 from prebake.runtime.rank import is_first_rank
 from prebake.streaming.protocol.pools import DEFAULT_WINDOW, GROWN, Strand, Stream
 from prebake.streaming.reader.held_out import held_out_order
-from prebake.streaming.reader.inputs import StreamInputs
+from prebake.streaming.reader.inputs import BuilderSupply
 from prebake.streaming.reader.listing import SharedListing
 from prebake.streaming.reader.order import StreamOrder
 
 
 def start_stream(recipe: Recipe, cache: str, split: Split, limit: int | None, workers: int | None) -> RowOrder:
+    """The order of a recipe's rows, which are built in `cache` as they are read. It holds at most `limit` bytes."""
     check_executor("local", workers)
     check_split(split)
     refuse_borrowing(recipe)
     if files.is_remote(cache):
-        raise UsageError(f"A stream's cache must be a folder on a mounted disk, not {files.display(cache)}.")
+        raise UsageError(
+            f"A stream's cache must be a folder on a mounted disk, not {files.display(cache)}.\n"
+            "Name such a folder. To keep the tokens in a bucket, run prebake prepare into it and use prebake.follow."
+        )
     with SharedListing(cache, recipe, split) as listing:
         order = _open(recipe, cache, split, limit, workers, listing)
         listing.keep_for(order)
@@ -43,17 +47,17 @@ def _open(
     recipe: Recipe, cache: str, split: Split, limit: int | None, workers: int | None, listing: SharedListing
 ) -> RowOrder:
     inputs = find_inputs(recipe, output=cache)
-    claim(cache)
+    reserve(cache)
     if (agreed := listing.agree(inputs.files)) != inputs.files:
         inputs = find_inputs(recipe, agreed, output=cache)
     plan = make_plan(inputs)
-    stream_inputs = StreamInputs(cache, recipe, inputs, plan, workers, limit, listing.left_out)
-    stream = stream_of(recipe, stream_inputs.key)
+    supply = BuilderSupply(cache, recipe, inputs, plan, workers, limit, listing.left_out)
+    stream = stream_of(recipe, supply.key)
     if split == "train" and limit is not None:
         _check_limit(limit, stream, plan)
     tokenizer = store_tokenizer(cache, inputs.tokenizer).used_by(stated(plan.settings.recipe))
     if split == "validation":
-        return held_out_order(stream_inputs, recipe.rows.num_rows)
+        return held_out_order(supply, recipe.rows.num_rows)
     if is_first_rank():
         announce(inputs, plan)
         announce_test_sets(plan.settings.screen, None)
@@ -62,7 +66,7 @@ def _open(
                 f"{files.display(cache)} holds the finished dataset of another recipe. This stream leaves it in place, "
                 "so prebake.open will still give that one. To replace it, run prebake prepare."
             )
-    return StreamOrder(stream_inputs, stream, tokenizer, partial(held_out_order, stream_inputs, None))
+    return StreamOrder(supply, stream, tokenizer, partial(held_out_order, supply, None))
 
 
 def check_split(split: Split) -> None:
@@ -88,7 +92,10 @@ def stream_of(recipe: Recipe, inputs_key: str) -> Stream:
     weights, trained = recipe_weights(recipe), list(trained_sources(recipe))
     check_stages(recipe.rows.stages, [source.name for source in recipe.sources], "row settings")
     if recipe.rows.stages and not weights:
-        raise UsageError("A stream with stages needs a weight on every source: without, its sources share their pools.")
+        raise UsageError(
+            "A stream with stages needs a weight on every source, since sources without weights share their pools.\n"
+            "Give each source the weight that it has before the first stage."
+        )
     if not all(named_strands(trained, [mix]) for mix in (weights, *(stage.weights for stage in recipe.rows.stages))):
         raise UsageError("No source of this recipe has a share to train on. Check its weights and its validation.")
     strands = tuple(Strand(*shares) for shares in strand_shares(recipe))

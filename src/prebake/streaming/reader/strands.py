@@ -11,7 +11,7 @@ from prebake.order.mixing import Mixer, weights_in_rows
 from prebake.order.schedule import Mix
 from prebake.recipe.schema import Stage
 from prebake.rows.changes.saved import Cursor, Weights
-from prebake.streaming.protocol.pools import Entry
+from prebake.streaming.protocol.pools import PoolEntry
 
 
 class Strands:
@@ -39,7 +39,7 @@ class Strands:
         """The strands that any of these stages reads."""
         return sorted({strand for stage in stages for strand, share in enumerate(self.shares(stage)) if share})
 
-    def mix(self, stage: int, pools: Sequence[Sequence[Entry]], mix_by: str) -> Mix:
+    def mix(self, stage: int, pools: Sequence[Sequence[PoolEntry]], mix_by: str) -> Mix:
         """The first of each strand's `pools` that has rows turns shares of tokens or documents into shares of rows."""
         shares = self.shares(stage)
         pairs = zip(shares, pools, strict=True)

@@ -20,7 +20,7 @@ from prebake.store.tensors import serialize
 FAN = 128
 
 # Calls a function on workers, with the folder and then each of the argument tuples. The results come in order.
-Spread = Callable[[Callable[..., Any], Iterable[tuple[Any, ...]]], Iterator[Any]]
+OnWorkers = Callable[[Callable[..., Any], Iterable[tuple[Any, ...]]], Iterator[Any]]
 
 
 class Run(NamedTuple):
@@ -40,7 +40,7 @@ def next_cuts(bounds: Sequence[int]) -> list[int]:
 
 
 def write_run(folder: Folder, path: str, cuts: Sequence[int], rows: Callable[[], Ints]) -> Run:
-    """Write these rows, each once. If a run that was killed has written them, they are not computed again."""
+    """Write these rows, each once. If an earlier attempt has written them, they are not computed again."""
     with suppress(FileNotFoundError, StorageError):
         file = folder.open_path(path)
         file.verify()
@@ -66,7 +66,7 @@ def distinct(rows: Ints) -> Ints:
     return np.delete(rows, np.flatnonzero(same & (rows[1:, 1] == rows[:-1, 1])) + 1, axis=0)
 
 
-def partitions(runs: Sequence[Run], bounds: Sequence[int], work: str, spread: Spread) -> Iterator[list[Slice]]:
+def partitions(runs: Sequence[Run], bounds: Sequence[int], work: str, on_workers: OnWorkers) -> Iterator[list[Slice]]:
     """For each partition in turn, the slices that hold its rows. The runs were cut at `next_cuts(bounds)`."""
     stride = _stride(bounds)
     for number, first in enumerate(range(0, len(bounds), stride)):
@@ -77,7 +77,7 @@ def partitions(runs: Sequence[Run], bounds: Sequence[int], work: str, spread: Sp
             continue
         own = bounds[first : first + stride]
         calls = ((slices[start : start + FAN], next_cuts(own), work) for start in range(0, len(slices), FAN))
-        yield from partitions(list(spread(_merge, calls)), own, work, spread)
+        yield from partitions(list(on_workers(_merge, calls)), own, work, on_workers)
 
 
 def _merge(folder: Folder, slices: list[Slice], cuts: list[int], work: str) -> Run:
