@@ -252,3 +252,23 @@ def test_stages_are_stored_listed_and_plotted(tmp_path, report, capsys):
     assert main(["info", str(out), "--global-batch-size", "10"]) == 0
     assert re.search(r"(?m)^1 .* 2[45]\.\d% +[\d.]+ +30 +90 +3 +9$", capsys.readouterr().out)
     assert report(out, "--stages", "[]").find(".//*[@id='stages']") is None
+
+
+def test_a_dropped_document_is_shown_where_it_holds_the_test_item(tmp_path, report):
+    shared = "How many crates of lamp oil are left after the second supply boat of the winter has gone?"
+    item = f"{'Some context that comes first. ' * 40}{shared}"
+    holder = f"{' '.join(TEXTS[:60])} {shared.upper()} {' '.join(TEXTS[60:120])}"
+    assert holder.index(shared.upper()) > 1000
+    test_set = str(write_jsonl(tmp_path / "quiz.jsonl", [{"question": item}]))
+    out = prepared(tmp_path, {"logs": [HOSTILE, HOSTILE, holder]}, dedupe="exact", decontaminate=[test_set])
+    duplicate, leak = report(out).findall(".//*[@id='dropped']/details")
+    assert ["".join(caption.itertext()) for pair in (duplicate, leak) for caption in pair.iter("figcaption")] == [
+        "Dropped 0.jsonl, line 2",
+        "Its match 0.jsonl, line 1",
+        "Dropped 0.jsonl, line 3",
+        "Test item quiz.jsonl, line 1",
+    ]
+    assert [side.text for side in duplicate.iter("samp")] == [f"{SPELLED}<|endoftext|>"] * 2
+    document, matched = (side.text for side in leak.iter("samp"))
+    assert shared.upper() in document and document.startswith("[…] ") and document.endswith(" […]")
+    assert matched.endswith(shared) and len(document) < 700

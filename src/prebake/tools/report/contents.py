@@ -13,6 +13,7 @@ from prebake.tools.dropped import dropped_pairs
 from prebake.tools.report.counts import counts_at, neighbours
 from prebake.tools.report.excerpts import excerpts
 from prebake.tools.report.lengths import Axis, histogram
+from prebake.tools.report.passages import shortened
 from prebake.tools.report.sample import take_samples
 
 
@@ -52,7 +53,7 @@ def gather(data: StoredDataset, global_batch_size: int | None, row_settings: Map
         "warnings": info["warnings"],
         "sources": sources,
         "by_length": by_length,
-        "dropped": list(islice(dropped_pairs(data, manifest.sources, each_reason=2), 12)),
+        "dropped": [shortened(pair) for pair in islice(dropped_pairs(data, manifest.sources, each_reason=2), 12)],
         "axis": axis,
         "shards_read": sum(len(sample.shards) for sample in samples),
         "shards": sum(sample.out_of for sample in samples),
