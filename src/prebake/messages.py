@@ -63,6 +63,9 @@ UNDESIRABLE = "labelled false"
 JUDGED_WITHOUT_TEMPLATE = "prompt and replies joined without the tokenizer's chat template"
 OTHER_PROMPTS = "the sides of a pair differ before their replies"
 
+# Every such record has one of these notes. They only give the shares in `info`, and are nothing to tell the user of.
+STATISTICS = (CHOSEN_LONGER, CHOSEN_NOT_LONGER, DESIRABLE, UNDESIRABLE)
+
 # Never add to these. Any other note goes into the shard's companion alone, so that counting it changes no shard.
 _NOTES_IN_SHARDS = (
     *(CODE_FENCE, CUT, LACKING, LOST_REASONING, LOST_TOOLS, NO_END, NO_END_TOKEN, PADDING, REPEATED_HEADER, SPELLED),

@@ -80,7 +80,7 @@ def _aligned(cells: list[list[str]]) -> list[str]:
 
 
 def _remarks(info: dict[str, Any]) -> list[str]:
-    from prebake.messages import by_reason
+    from prebake.messages import STATISTICS, by_reason
 
     lines = []
     for name, source in info["sources"].items():
@@ -91,11 +91,8 @@ def _remarks(info: dict[str, Any]) -> list[str]:
         too_long = {
             way: source[f"{way}_documents"] for way in ("split", "cut", "dropped") if source[f"{way}_documents"]
         }
-        for title, counts in (
-            ("skipped", source["skips"]),
-            ("noted", source["notes"]),
-            ("too long for its row", too_long),
-        ):
+        notes = {code: count for code, count in source["notes"].items() if code not in STATISTICS}
+        for title, counts in (("skipped", source["skips"]), ("noted", notes), ("too long for its row", too_long)):
             if counts:
                 lines.append(f"{name}, {title}: {by_reason(counts)}")
     return ["", *lines] if lines else []

@@ -53,6 +53,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     if (arguments.step is None) != (arguments.global_batch_size is None):
         raise UsageError("--step and --global-batch-size go together. Pass both, or --row for a single row.")
+    if not (arguments.inputs or given_settings(arguments)):
+        raise UsageError("Name a dataset, a recipe, or input files with --tokenizer.\nSee prebake show --help.")
+    if arguments.dropped and arguments.held_out:
+        raise UsageError("Only train documents are dropped. Leave out --held-out.")
     if arguments.dropped:
         from prebake.cli.dropped import show_dropped
 

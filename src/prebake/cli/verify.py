@@ -24,12 +24,11 @@ def run(arguments: argparse.Namespace) -> None:
     url = files.absolute(arguments.dataset)
     manifest = read_manifest(url)
     verify_files(url, manifest)
-    shards = [shard for source in manifest.sources for shard in source.shards]
-    print(f"All checksums are right (shards: {len(shards):,}).")
+    print(f"All checksums are right (shards: {sum(len(source.shards) for source in manifest.sources):,}).")
     if arguments.retokenize:
         verify_ids(url, manifest, arguments.workers)
         own = (shard for source in manifest.sources if not source.lenders for shard in source.shards)
         tokens = sum(shard.train.tokens + shard.validation.tokens for shard in own)
         print(f"All {tokens:,} ids equal the reference tokenizer's.")
-        for url in dict.fromkeys(lender.url for lender in manifest.lenders()):
-            print(printable(f"That leaves out what is borrowed from {files.display(url)}: verify it there."))
+        for lent in dict.fromkeys(lender.url for lender in manifest.lenders()):
+            print(printable(f"That leaves out what is borrowed from {files.display(lent)}: verify it there."))

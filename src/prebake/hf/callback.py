@@ -28,6 +28,8 @@ class First(list[TrainerCallback]):
 
 
 class Feeder(TrainerCallback):
+    """Gives the Trainer prebake's sampler, keeps its place in each checkpoint, and logs tokens and data wait."""
+
     def __init__(self, train: TrainSet, collator: Any, probe: bool, allow_changes: bool) -> None:
         self._train, self._collator, self._probe = train, collator, probe
         self._allow_changes = allow_changes
@@ -147,7 +149,7 @@ class Feeder(TrainerCallback):
         self._train.rows = Rows(self._run.order)
 
     def _steps_ahead(self, state: Any) -> str:
-        """The Trainer has worked out its last step as if the run had always been as it is now."""
+        """Tell where the Trainer will stop, which it has worked out as if the run had always been as it is now."""
         told = f"The Trainer goes on to step {state.max_steps:,}."
         end = self._run.order.resized(self._train.order.settings.num_rows).length or 0
         last = state.global_step + -(-(end - self._position) // self._step_rows)

@@ -112,7 +112,7 @@ class JudgedCollator:
         return batch
 
     def _side(self, row: Mapping[str, Any]) -> _Side:
-        """TRL counts the line break that a template puts after the last reply as part of it, and so does this."""
+        """A row's ids and mask. As in TRL, the line break that a template puts after the last reply is trained."""
         ids, trained = row["input_ids"], row["labels"] != IGNORE
         closing = int(trained[::-1].argmax())
         if 0 < closing <= _LONGEST_CLOSING:

@@ -1,4 +1,4 @@
-"""The one call, and the settings that it corrects."""
+"""`trainer_kwargs`: all that a Trainer needs to read prebake's rows, with its arguments corrected to suit them."""
 
 import logging
 from collections.abc import Mapping
@@ -51,7 +51,7 @@ def trainer_kwargs(
     probe: bool = True,
     allow_changes: bool = False,
 ) -> dict[str, Any]:
-    """For `Trainer(model=model, **trainer_kwargs(data, args))`, and the same with TRL's SFTTrainer and an SFTConfig.
+    """The arguments with which a Trainer, or TRL's SFTTrainer with an SFTConfig as `args`, trains on `data`.
 
     Pairs and feedback take a DPOConfig, a RewardConfig or a KTOConfig, and a trainer's class from `adapt`.
     `data` is a dataset, its rows or a stream. `validation` takes the place of the rows that `data` holds out.
@@ -59,6 +59,8 @@ def trainer_kwargs(
     `probe=False` leaves out the forward passes that prove that the model keeps packed documents apart.
     With `allow_changes`, a checkpoint resumes on other weights, sources, files, row settings or batch sizes.
     The result holds `args`, corrected in place, `train_dataset`, `eval_dataset`, `data_collator` and `callbacks`.
+
+    >>> Trainer(model=model, **prebake.hf.trainer_kwargs(data, TrainingArguments("run"))).train()
     """
     if not isinstance(data, Dataset | Rows):
         raise UsageError(
@@ -106,7 +108,7 @@ def _check_kind(order: RowOrder, args: TrainingArguments) -> None:
 
 
 def _in_whole_steps(order: RowOrder, args: TrainingArguments) -> RowOrder:
-    """TRL gathers a value for each example from all ranks, so no batch may be short."""
+    """The order with a length of whole steps, since TRL gathers a value for each example from all ranks."""
     length, step = order.length or 0, args.gradient_accumulation_steps * args.train_batch_size * args.world_size
     if not length % step:
         return order
@@ -120,6 +122,7 @@ def _in_whole_steps(order: RowOrder, args: TrainingArguments) -> RowOrder:
 
 
 def _partner_batch(order: RowOrder, args: Any) -> int:
+    """The batch size within which KTO gives each row a partner, or 0 if this loss needs none."""
     needed = judged_kind(order) == "feedback" and args.loss_type != "apo_zero_unpaired"
     return int(args.per_device_train_batch_size) if needed else 0
 
@@ -178,6 +181,7 @@ def _check_validation(order: RowOrder, given: Rows) -> None:
 
 
 def _correct(args: Any, order: RowOrder) -> None:
+    """Change the arguments that would pack, sort or divide the rows again, and warn of those that the user had set."""
     wanted = dict(_ARGUMENTS)
     if hasattr(args, "dataset_kwargs"):  # an SFTConfig
         args.dataset_kwargs = {**(args.dataset_kwargs or {}), "skip_prepare_dataset": True}

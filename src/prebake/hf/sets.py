@@ -54,7 +54,7 @@ class RowSet(datasets.Dataset):  # type: ignore[misc]
 
 
 class TrainSet(RowSet):
-    """As long as one of the Trainer's epochs. The feeder lets the order run on through the later ones."""
+    """The train rows, with the length of one of the Trainer's epochs. The `Feeder` reads on through later ones."""
 
     def __init__(self, order: RowOrder) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class TrainSet(RowSet):
 
 
 class ValidationSet(RowSet):
-    """Opened on first use, since a stream has to build it. A row without labels, whose loss is NaN, is left out."""
+    """The validation rows that have labels, as others give a loss of NaN. A stream builds them on first use."""
 
     def __init__(self, open_order: Callable[[], RowOrder]) -> None:
         super().__init__()

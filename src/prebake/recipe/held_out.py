@@ -11,12 +11,15 @@ from prebake.recipe.schema import Source
 
 
 def with_validation_sources(sources: Iterable[Source]) -> list[Source]:
+    """The sources, with a second one after each that has `validation_paths`."""
     expanded = []
     for source in sources:
         expanded.append(own := replace(source, validation_paths=()))
         if source.validation_paths:
             elsewhere = dict.fromkeys(("dataset", "config", "revision", "limit", "train"))
-            expanded.append(replace(own, paths=source.validation_paths, validation=1.0, **elsewhere))
+            # Of a saved DatasetDict, the source's own split would be the wrong one to hold out.
+            held_out = replace(own, paths=source.validation_paths, split="validation", validation=1.0, **elsewhere)
+            expanded.append(held_out)
     return expanded
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from prebake import files
 from prebake.errors import UsageError, suggestion
-from prebake.recipe.schema import RowSettings, Split
+from prebake.recipe.schema import SPLITS, RowSettings, Split
 from prebake.recipe.values import check_stages, with_row_settings
 from prebake.rows.prepared import PreparedOrder, validation_settings
 from prebake.store.folder import Folder
@@ -54,8 +54,9 @@ class StoredDataset:
         """The source with this name, or all of them."""
         sources = [source for source in self.manifest.sources if name in (None, source.name)]
         if not sources:
-            known = (source.name for source in self.manifest.sources)
-            raise UsageError(f'{files.display(self.folder.url)} has no source "{name}". {suggestion(str(name), known)}')
+            hint = suggestion(str(name), (source.name for source in self.manifest.sources))
+            hint += f' For the split, pass split="{name}".' if name in SPLITS else ""
+            raise UsageError(f'{files.display(self.folder.url)} has no source "{name}". {hint}')
         return sources
 
     def weights(self, given: Mapping[str, float] | None) -> dict[str, float] | None:

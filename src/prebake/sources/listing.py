@@ -186,7 +186,8 @@ def _saved(folder: str, names: set[str], source: Source) -> tuple[str, ...] | No
             split = source.split or "train"
             if split not in splits:
                 place = files.display(folder)
-                raise UsageError(f'{place} has no split "{split}". Set --split. {suggestion(split, splits)}')
+                way_out = "Set --split, or name the folder of a split"
+                raise UsageError(f'{place} has no split "{split}". {way_out}. {suggestion(split, splits)}')
             folder = f"{folder}/{split}"
             names = set(files.names(folder))
         elif not {"state.json", "dataset_info.json"} <= names:

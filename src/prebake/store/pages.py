@@ -65,7 +65,7 @@ def naming_records(folder: Folder, source: SourceShards) -> Iterator[None]:
         raise DataError(
             f'Source "{source.name}": {f"{origin}: " if origin else ""}A fine-tuning document has {length:,} tokens, '
             f"and a row holds {seq_len:,}.\n"
-            "Raise seq_len, or set overlong to cut, drop or split. Either tokenizes nothing again."
+            "Raise seq_len, or set overlong to cut or drop. Either tokenizes nothing again."
         ) from None
 
 

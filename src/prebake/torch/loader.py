@@ -23,7 +23,11 @@ from prebake.torch.ranks import find_rank
 
 
 class Loader:
-    """Step `s` is the rows from `s * global_batch_size` on, and each rank takes a contiguous slice of them.
+    """One rank's batches of `rows`, in an order that does not depend on the number of ranks.
+
+    Step `s` is the rows from `s * global_batch_size` on. Each rank takes a contiguous slice of them, in batches of
+    `micro_batch_size` rows. `rank` and `world_size` are the launcher's unless given. A thread reads `prefetch` batches
+    ahead, and with `pin_memory` pins them if there is a GPU.
 
     It goes on from where it is, and starts over only once an iteration has run to its end. Rows that do not fill a last
     step are dropped if they are train rows, and filled up with padding if they are validation rows; `drop_last` decides
@@ -106,7 +110,12 @@ class Loader:
                     self._ended = True
 
     def state_dict(self) -> dict[str, Any]:
-        """Small JSON, the same on every rank. Saved inside a step, it repeats that step."""
+        """The place in the run, as a small dict of JSON values that is the same on every rank.
+
+        A state that is saved inside a step repeats that step.
+
+        >>> torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, "checkpoint.pt")
+        """
         row, length = self._run.first_row(self.step), self._run.order.length
         return self._run.state(row if length is None else min(row, length))
 

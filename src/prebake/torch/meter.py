@@ -7,7 +7,13 @@ from prebake.torch.batch import Batch
 
 
 class Meter:
-    """Passes batches on, and times them. It makes no collective and reads no data."""
+    """Passes the `batches` of a Loader or a Collator on, and times them. It makes no collective and reads no data.
+
+    >>> meter = prebake.torch.Meter(loader)
+    >>> for batch in meter:
+    ...     train_on(batch)
+    ...     print(meter.read()["tokens_per_second"])
+    """
 
     def __init__(self, batches: Iterable[Batch]) -> None:
         self._batches = batches

@@ -9,7 +9,7 @@ from prebake import files, identity
 from prebake.build.receipts import BuiltUnit
 from prebake.build.skips import check_bad_records, count_records, reject_lines, total
 from prebake.errors import printable
-from prebake.messages import BAD_RECORD, advice_on, words
+from prebake.messages import BAD_RECORD, STATISTICS, advice_on, words
 from prebake.recipe.schema import Recipe
 from prebake.rows.info import count_pass
 from prebake.rows.layout import Layout
@@ -74,7 +74,8 @@ class PoolPacker:
             line.skips[member.source] = total([*(unit.skips for unit in units), *drop_reasons])
             line.notes[member.source] = total(unit.notes for unit in units)
             lost = [key.replace("_", " ") for key in ("cut_documents", "dropped_documents") if counts.get(key)]
-            for reason in (*line.skips[member.source], *line.notes[member.source], *lost):
+            notes = (code for code in line.notes[member.source] if code not in STATISTICS)
+            for reason in (*line.skips[member.source], *notes, *lost):
                 advice = "Raise seq_len to keep them whole." if reason in lost else advice_on(reason)
                 counted = f'Source "{name}" has records counted as "{words(reason)}"; rows.info() keeps the counts.'
                 self._tell(f"{counted} {advice}".rstrip())
