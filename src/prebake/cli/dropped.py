@@ -9,14 +9,14 @@ from prebake import api
 from prebake.errors import printable
 from prebake.places import Origin, origin_as_json
 from prebake.rows.dataset import stored_of
-from prebake.tools.dropped import Dropped, Quoted, dropped_pairs
+from prebake.tools.dropped import Dropped, Quoted, dropped_with_matches
 
 _LONGEST = 1200  # characters of a side
 
 
 def show_dropped(path: str, source: str | None, count: int, as_json: bool) -> None:
     data = stored_of(api.open(path))
-    drops = islice(dropped_pairs(data, data.sources(source)), count)
+    drops = islice(dropped_with_matches(data, data.sources(source)), count)
     if as_json:
         sys.stdout.write("[")
         sys.stdout.writelines(",\n" * bool(number) + json.dumps(_as_json(drop)) for number, drop in enumerate(drops))

@@ -29,7 +29,7 @@ class Dropped(NamedTuple):
     match: Quoted | None  # None if the drop was borrowed with its shard, as the match lies in another dataset
 
 
-def dropped_pairs(
+def dropped_with_matches(
     data: StoredDataset, sources: Sequence[SourceEntry], *, each_reason: int | None = None
 ) -> Iterator[Dropped]:
     """The drops of these sources in input order. With `each_reason`, only the first so many for each reason."""

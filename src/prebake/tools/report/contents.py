@@ -7,9 +7,9 @@ from typing import Any
 
 from prebake import files
 from prebake.errors import DataError
+from prebake.rows.prepared import count_records
 from prebake.rows.stored import StoredDataset
-from prebake.store.manifest import SourceEntry
-from prebake.tools.dropped import dropped_pairs
+from prebake.tools.dropped import dropped_with_matches
 from prebake.tools.report.counts import counts_at, neighbours
 from prebake.tools.report.excerpts import excerpts
 from prebake.tools.report.lengths import Axis, histogram
@@ -37,7 +37,8 @@ def gather(data: StoredDataset, global_batch_size: int | None, row_settings: Map
         {
             **info["sources"][sample.source.name],
             "name": sample.source.name,
-            **_record_counts(sample.source),
+            "held_out": sum(shard.validation.documents for shard in sample.source.shards),
+            "records": count_records(sample.source),
             "sample": sample,
             "histogram": histogram(sample.lengths, axis, settings.seq_len) if sample.shards else None,
             "excerpts": excerpts(folder, tokenizer, sample, len(samples)),
@@ -53,14 +54,10 @@ def gather(data: StoredDataset, global_batch_size: int | None, row_settings: Map
         "warnings": info["warnings"],
         "sources": sources,
         "by_length": by_length,
-        "dropped": [shortened(pair) for pair in islice(dropped_pairs(data, manifest.sources, each_reason=2), 12)],
+        "dropped": [
+            shortened(pair) for pair in islice(dropped_with_matches(data, manifest.sources, each_reason=2), 12)
+        ],
         "axis": axis,
         "shards_read": sum(len(sample.shards) for sample in samples),
         "shards": sum(sample.out_of for sample in samples),
     }
-
-
-def _record_counts(source: SourceEntry) -> dict[str, int]:
-    held_out = sum(shard.validation.documents for shard in source.shards)
-    trained_on = sum(shard.kept("train").documents for shard in source.shards)
-    return {"held_out": held_out, "records": trained_on + held_out + sum(source.skips.values())}
