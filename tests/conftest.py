@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from prebake.runtime.cores import usable_cores
 
-pytest_plugins = ["tests.services.fixtures"]
+pytest_plugins = ["tests.services.fixtures", "tests.threaded"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -46,6 +47,17 @@ def pytest_collection_modifyitems(items):
     slow_files = [file_of(item) for item in items if item.get_closest_marker("slow")]
     places = {name: place for place, name in enumerate(dict.fromkeys([*LONGEST_FILES, *slow_files]))}
     items.sort(key=lambda item: places.get(file_of(item), len(places)))
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector the objects of torch and transformers, which live to the end anyway."""
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    """pytest collects garbage several times as it ends, and xdist interrupts a worker that takes over five seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 def fail_if_skipped(report):

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import io
 import json
+import logging
 import os
 import random
 import subprocess
@@ -13,6 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 from tokenizers import Tokenizer
+
+from prebake.cli import main
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,6 +47,18 @@ def write_jsonl(path, records):
 
 def run(*args, **options):
     return subprocess.run([*PREBAKE, *map(str, args)], capture_output=True, text=True, **options)
+
+
+def run_here(*args, cwd="."):
+    """As `run`, but in this process, which saves starting one."""
+    out, err, log = io.StringIO(), io.StringIO(), logging.getLogger("prebake")
+    handlers = log.handlers
+    try:
+        with contextlib.chdir(cwd), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            status = main(list(map(str, args)))
+    finally:
+        log.handlers = handlers
+    return subprocess.CompletedProcess(args, status, out.getvalue(), err.getvalue())
 
 
 def missing(reason):

@@ -13,6 +13,8 @@ from prebake.torch import Loader
 from tests.services.web import Static
 from tests.support import ids_of, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 SMALL = {"tokenizer": str(Path(__file__).parent / "golden/inputs/tokenizer"), "seq_len": 64, "workers": 1}
 
 

@@ -17,6 +17,8 @@ import prebake
 from prebake.cli import main
 from tests.support import ROOT, dataset_files, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 GOLDEN = ROOT / "tests/golden"
 TOKENIZER = Tokenizer.from_file(str(GOLDEN / "inputs/tokenizer/tokenizer.json"))
 SETTINGS = {"tokenizer": str(GOLDEN / "inputs/tokenizer"), "unit_size": 1500, "seq_len": 128, "on_error": "skip"}

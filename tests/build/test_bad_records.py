@@ -6,6 +6,8 @@ import pytest
 import prebake
 from tests.support import GPT2, gpt2_ids, ids_of, run, sentences
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 TEXTS = sentences(900)
 BAD = {500: '{"text": "cut', 801: '{"body": "elsewhere"}'}
 

@@ -15,6 +15,8 @@ from prebake.streaming.follower.start import start_following
 from prebake.torch import Loader
 from tests.support import GPT2, ROOT, gpt2_ids, ids_of, reference, sentences, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 TEXTS = sentences(90)
 WEB, BOOKS, OWN = TEXTS[:30], TEXTS[30:60], TEXTS[60:]
 PAIRS = [{"prompt": text[:20] + "\n", "completion": text} for text in TEXTS[:10]]
@@ -76,6 +78,7 @@ def test_a_whole_dataset_is_one_source_also_from_a_server_and_at_second_hand(tea
     assert not list(tmp_path.glob("*/shards/*"))
 
 
+@pytest.mark.slow
 def test_a_lender_in_a_bucket_keeps_its_masks_and_its_validation_split(s3, tmp_path):
     lender = prepare(f"{s3}/tokens", *files_of(tmp_path, pairs=PAIRS), validation=0.3)
     data = prepare(tmp_path / "out", {"name": "pairs", "prepared": f"{s3}/tokens"}, validation=0.01)

@@ -13,6 +13,8 @@ from prebake.cli import main
 from prebake.torch import Loader
 from tests.support import GPT2, ROOT, SMOL, gpt2_ids, sentences, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 FILES = {name: sentences(30, seed, longest=20) for seed, name in enumerate("ace")}
 
 

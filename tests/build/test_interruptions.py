@@ -34,6 +34,7 @@ def start(arguments, out):
     return subprocess.Popen([*PREBAKE, *arguments, "-o", out], env=environment, stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments(tmp_path, job):
     arguments, expected = job
     out, rng = tmp_path / "out", random.Random(0)
@@ -52,6 +53,7 @@ def test_sigkill_at_random_moments(tmp_path, job):
     assert dataset_files(out) == expected
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_quietly_and_leaves_no_process(tmp_path, job):
     arguments, expected = job
     out = tmp_path / "out"
@@ -67,6 +69,7 @@ def test_ctrl_c_ends_quietly_and_leaves_no_process(tmp_path, job):
     assert dataset_files(out) == expected
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_reported(tmp_path, job):
     out = tmp_path / "out"
     process = start(job[0], out)
@@ -78,6 +81,7 @@ def test_a_killed_worker_is_reported(tmp_path, job):
     assert "--workers" in said
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_midway_publishes_nothing(tmp_path, job):
     arguments, expected = job
     out = tmp_path / "out"
@@ -108,6 +112,7 @@ def in_own_mounts(script, *arguments):
     return subprocess.run([*unshare, "sh", "-ec", script, "sh", *map(str, arguments)], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_really_full_disk_and_then_more_space(tmp_path, job):
     arguments, expected = job
     (tmp_path / "disk").mkdir()
@@ -127,6 +132,7 @@ def test_a_really_full_disk_and_then_more_space(tmp_path, job):
     assert dataset_files(tmp_path / "copy") == expected
 
 
+@pytest.mark.slow
 def test_a_finished_dataset_is_used_from_a_read_only_mount(tmp_path):
     write_jsonl(tmp_path / "d.jsonl", sentences(50))
     script = f"""

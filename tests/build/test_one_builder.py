@@ -145,6 +145,7 @@ def test_a_builder_killed_under_torchrun_leaves_nothing_and_the_rerun_goes_on(jo
     assert job.result(0) == job.result(1) == tokens()
 
 
+@pytest.mark.slow
 def test_a_killed_builder_hands_the_work_on(job):
     (job.folder / "closed").touch()
     builder = job.rank(0)

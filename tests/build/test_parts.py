@@ -19,7 +19,7 @@ from prebake.runtime.cores import usable_cores
 from prebake.sources import FileRange, Task
 from prebake.store.unfinished import Started, mark_part_done, mark_started
 from tests.services.gcs import Gcs
-from tests.support import GPT2, PREBAKE, dataset_files, run, sentences, write_jsonl
+from tests.support import GPT2, PREBAKE, dataset_files, run, run_here, sentences, write_jsonl
 
 
 @pytest.fixture(scope="module")
@@ -31,17 +31,18 @@ def job(tmp_path_factory):
     return arguments, shards, dataset_files(folder / "out")
 
 
+@pytest.mark.usefixtures("threaded_workers")
 def test_the_last_part_finishes_the_dataset_also_with_another_count(tmp_path, job):
     arguments, shards, expected = job
     out = tmp_path / "out"
-    first = json.loads(run(*arguments, "-o", out, "--part", "1/3").stdout)
+    first = json.loads(run_here(*arguments, "-o", out, "--part", "1/3").stdout)
     assert not first["finished"]
     assert first["shards_built"] == pytest.approx(shards / 3, abs=1)
-    info = run("info", out)
+    info = run_here("info", out)
     assert info.returncode == 1
     assert "2 of 3 parts are missing (0, 2)" in info.stderr
 
-    others = [json.loads(run(*arguments, "-o", out, "--part", part).stdout) for part in ("0/2", "1/2")]
+    others = [json.loads(run_here(*arguments, "-o", out, "--part", part).stdout) for part in ("0/2", "1/2")]
     assert [part["finished"] for part in others] == [False, True]
     assert sum(part["shards_built"] for part in (first, *others)) == shards
     assert dataset_files(out) == expected
@@ -54,11 +55,14 @@ def test_parts_that_end_at_once_leave_a_dataset(tmp_path, job):
     assert dataset_files(tmp_path) == expected
 
 
+@pytest.mark.usefixtures("threaded_workers")
 def test_the_last_part_finishes_also_where_each_sees_other_stamps(tmp_path, job):
     arguments, _, expected = job
     for number in range(2):
         os.utime(arguments[1], (number, number))
-        assert json.loads(run(*arguments, "-o", tmp_path, "--part", f"{number}/2").stdout)["finished"] == (number == 1)
+        assert json.loads(run_here(*arguments, "-o", tmp_path, "--part", f"{number}/2").stdout)["finished"] == (
+            number == 1
+        )
     assert dataset_files(tmp_path) == expected
 
 

@@ -9,13 +9,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import prebake
-from tests.support import GPT2, dataset_files, gpt2_ids, ids_of, run, sentences, write_jsonl
+from tests.support import GPT2, dataset_files, gpt2_ids, ids_of, run, run_here, sentences, write_jsonl
 
 SMALL = {"tokenizer": GPT2, "unit_size": "20kB"}
 
 
-def prepare_json(*args):
-    done = run("prepare", *args, "--tokenizer", GPT2, "--unit-size", "20kB", "--json")
+def prepare_json(*args, start=run_here):
+    done = start("prepare", *args, "--tokenizer", GPT2, "--unit-size", "20kB", "--json")
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -50,7 +50,7 @@ def test_one_worker_and_two_write_the_same_bytes(tmp_path, name):
 def test_only_what_changed_is_built_again(tmp_path):
     path = write_jsonl(tmp_path / "in/b.jsonl", sentences(600))
     arguments = (tmp_path / "in", "-o", tmp_path / "out")
-    shards = prepare_json(*arguments)["shards_built"]
+    shards = prepare_json(*arguments, start=run)["shards_built"]
     assert shards > 3
 
     def built(*more):
@@ -66,6 +66,7 @@ def test_only_what_changed_is_built_again(tmp_path):
     assert built("--end-token", "!") == (shards + 1, 0)
 
 
+@pytest.mark.usefixtures("threaded_workers")
 def test_an_edit_that_keeps_size_and_mtime_is_noticed(tmp_path):
     texts = sentences(600)
     path = write_jsonl(tmp_path / "d.jsonl", texts)
@@ -80,6 +81,7 @@ def test_an_edit_that_keeps_size_and_mtime_is_noticed(tmp_path):
     assert ids_of(prebake.open(tmp_path / "out").documents()) == gpt2_ids(texts)
 
 
+@pytest.mark.usefixtures("threaded_workers")
 def test_a_copy_of_the_input_elsewhere_reuses_every_shard(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", sentences(600))
     prepare_json(path, "-o", tmp_path / "out")
@@ -96,6 +98,7 @@ def test_an_edited_transform_or_helper_module_is_noticed(tmp_path):
         assert ids_of(prebake.prepare(recipe, tmp_path / "out").documents()) == gpt2_ids(["tide" + tail])
 
 
+@pytest.mark.usefixtures("threaded_workers")
 def test_an_open_reader_is_not_disturbed_by_a_later_prepare(tmp_path):
     texts = sentences(300)
     path = write_jsonl(tmp_path / "d.jsonl", texts)
@@ -119,6 +122,7 @@ def test_validation_takes_its_share_and_duplicates_never_straddle(tmp_path):
     assert 20 <= len(held_out) / 2 <= 60  # 40 expected, within three deviations
 
 
+@pytest.mark.usefixtures("threaded_workers")
 def test_a_train_share_leaves_out_the_rest_and_counts_it(tmp_path):
     pairs = [{"prompt": text, "completion": " yes"} for text in sentences(2000, longest=3)]
     path = write_jsonl(tmp_path / "d.jsonl", pairs)
@@ -130,6 +134,7 @@ def test_a_train_share_leaves_out_the_rest_and_counts_it(tmp_path):
         assert np.flatnonzero(document.loss_mask).tolist() == [len(document.input_ids) - 2, len(document.input_ids) - 1]
 
 
+@pytest.mark.usefixtures("threaded_workers")
 def test_limit_takes_a_sources_first_records(tmp_path):
     first, second = sentences(200, 1), sentences(200, 2)
     write_jsonl(tmp_path / "in/a.jsonl", first)
@@ -146,12 +151,14 @@ def test_a_folder_of_other_files_is_refused_and_untouched(tmp_path):
     assert sorted(os.listdir(tmp_path / "mine")) == ["d.jsonl", "manifest.json"]
 
 
+@pytest.mark.usefixtures("threaded_workers")
 def test_an_output_inside_the_input_folder_is_not_read_as_input(tmp_path):
     write_jsonl(tmp_path / "d.jsonl", ["one"])
     for seq_len in (8, 16):
         assert len(prebake.prepare(tmp_path, tmp_path / "out", tokenizer=GPT2, seq_len=seq_len).documents()) == 1
 
 
+@pytest.mark.usefixtures("threaded_workers")
 def test_a_missing_or_cut_shard_is_built_again(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", sentences(600))
     prepare_json(path, "-o", tmp_path / "out")

@@ -159,6 +159,7 @@ def test_duplicates_and_test_items_are_dropped_as_they_are_locally(cluster, tmp_
     assert len(prebake.open(tmp_path / "out").info()["sources"]["data"]["skips"]) == 3
 
 
+@pytest.mark.slow
 def test_workers_need_neither_the_tokenizer_nor_the_transform(cluster, tmp_path):
     own = tmp_path / "own"
     own.mkdir()

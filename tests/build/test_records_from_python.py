@@ -27,6 +27,7 @@ def texts_of(documents):
     return [str(document).strip("⟦⟧").removesuffix("<|im_end|>") for document in documents]
 
 
+@pytest.mark.usefixtures("threaded_workers")
 def test_every_kind_of_collection_gives_the_ids_of_the_reference(tmp_path):
     table = pa.Table.from_pylist(RECORDS)
     collections = {
@@ -89,6 +90,7 @@ def test_chats_equal_those_from_a_file(tmp_path):
     assert list(data.documents("dicts")) == list(data.documents("frame")) == list(expected)
 
 
+@pytest.mark.usefixtures("threaded_workers")
 @pytest.mark.parametrize("hold", [list, datasets.Dataset.from_list])
 def test_a_rerun_writes_nothing_and_a_change_is_noticed(tmp_path, hold):
     def stamps():

@@ -14,6 +14,8 @@ from prebake.store.manifest import encode_manifest, read_manifest
 from tests.rows.made import write_shard
 from tests.support import GPT2, PREBAKE, dataset_files, gpt2_ids, ids_of, run, sentences, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 TEXTS = sentences(300)
 HEAVY = {"numpy", "pyarrow", "torch", "transformers", "tokenizers", "fastokens", "jinja2", "fsspec", "rich", "ray"}
 

@@ -6,6 +6,8 @@ import prebake
 from prebake.cli import main
 from tests.support import GPT2, SMOL, ids_of, sentences, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 PAIRS = [{"prompt": "Say:", "completion": " salt" * length} for length in (3, 50)]
 
 

@@ -25,6 +25,8 @@ from tests.records.helpers import flattened
 from tests.services.hub import DATASET
 from tests.support import GPT2, GPT2_END, ROOT, gpt2_ids, ids_of, reference, sentences, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 END = "<|endoftext|>"
 TEMPLATE = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}assistant:\n{% endif %}"

@@ -12,7 +12,7 @@ import pytest
 import prebake
 from tests.golden import receipts
 from tests.golden.readings import batches, batches_and_states, contents
-from tests.support import ROOT, dataset_files, run
+from tests.support import ROOT, dataset_files, run_here
 
 HERE = Path(__file__).parent
 CASES = ["chats", "fms", "transform", "rejects", "gzip", "csv", "parquet", "mix", "stride", "other-kinds"]
@@ -117,7 +117,7 @@ def rejected_places(folder):
 def test_the_stored_dataset_opens_verifies_and_resumes(tmp_path, case):
     folder = shutil.copytree(stored(case), tmp_path / "copy")
     assert_reads_as_recorded(prebake.open(folder), case)
-    verified = run("verify", folder)
+    verified = run_here("verify", folder)
     assert verified.returncode == 0, verified.stdout + verified.stderr
 
 

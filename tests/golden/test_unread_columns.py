@@ -5,6 +5,8 @@ import pytest
 import prebake
 from tests.support import ROOT, ids_of, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 CONTENTS = {"contents": [{"role": "user", "content": "gull"}, {"role": "assistant", "content": "keel"}]}
 
 

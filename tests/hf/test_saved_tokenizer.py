@@ -9,6 +9,8 @@ import prebake
 from tests.hf.scenarios import WORDS, small_tokenizer, tiny_model
 from tests.support import SMOL, reference, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|> {{ mood }} {{ m.content }} <|end|> {% endfor %}"
     "{% if add_generation_prompt %}<|assistant|> {{ mood }} {% endif %}"

@@ -12,6 +12,8 @@ from prebake.matching import contamination
 from prebake.matching.contamination import ItemIndex
 from tests.support import GPT2, dataset_files, gpt2_ids, ids_of, sentences, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 QUESTION = "Naomi's café sold 1,250 pastries in April, and half as many in May. How many did the café sell altogether?"
 SHORT = "Name the longest river that flows through the whole of Portugal."
 CHINESE = "小明有五个苹果，他吃了两个以后又买了三个，现在他一共有多少个苹果？"

@@ -9,6 +9,8 @@ import prebake
 from prebake.cli import main
 from tests.support import GPT2, gpt2_ids, ids_of, reference, sentences, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 TRAIN, DEV = sentences(40), sentences(7, seed=1)
 
 

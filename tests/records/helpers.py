@@ -4,6 +4,7 @@ import types
 
 from prebake.recipe.schema import Source
 from prebake.records.encoder import Encoder
+from prebake.records.masks import Masker
 from prebake.records.recognition import recognise
 from prebake.records.transform.code import collect_transform
 from prebake.tokenizer.decoding import marked_pieces
@@ -17,6 +18,12 @@ def engine(name=GPT2):
     return Engine(load_tokenizer(name))
 
 
+@functools.cache
+def masker(name):
+    """Each encoder would otherwise read the whole vocabulary again."""
+    return Masker(engine(name))
+
+
 def source(**settings):
     return Source(name="data", paths=("data.jsonl",), **settings)
 
@@ -25,7 +32,9 @@ def encode(records, tokenizer=GPT2, folder=".", **settings):
     given = source(**settings)
     code = collect_transform(given, str(folder))
     found = recognise(given, records, engine(tokenizer).spec, code)
-    return flattened(*Encoder(engine(tokenizer), found, code).encode(records))
+    encoder = Encoder(engine(tokenizer), found, code)
+    encoder._masker = masker(tokenizer)
+    return flattened(*encoder.encode(records))
 
 
 def flattened(documents, tally):

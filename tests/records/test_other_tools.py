@@ -14,6 +14,8 @@ from prebake.errors import BadRecord, DataError
 from tests.records.helpers import encode, ids, shown
 from tests.support import GPT2, ROOT, SMOL, ids_of, reference, sentences, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 PACKED = {"input_ids": [5, 6, 7, 8, 9, 0], "labels": [-100, 6, 7, -100, 9, -100], "attention_mask": [1, 1, 1, 1, 1, 0]}
 
 

@@ -16,6 +16,8 @@ from tests.records.chat.chats import TRL_TEMPLATES
 from tests.records.helpers import encode, ids
 from tests.support import SMOL, reference
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 QWEN = (TRL_TEMPLATES / "qwen2_5.jinja").read_text()
 END = "<|im_end|>"
 ROLES = {"system": "system", "human": "user", "gpt": "assistant", "observation": "tool"}

@@ -123,6 +123,7 @@ def test_rows_over_faulty_http_equal_local_ones(prepared, serve, tmp_path):
     assert checksums(remote.rows(num_rows=200)) == checksums(prebake.open(prepared).rows(num_rows=200))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "window"), [(None, None), ("5MB", "2MB")])
 def test_two_ranks_download_an_epoch_about_once(prepared, s3, s3_proxy, tmp_path, limit, window):
     upload(prepared, s3)

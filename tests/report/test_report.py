@@ -19,6 +19,8 @@ from prebake.tools.report.lengths import Axis, histogram
 from tests.rows.made import Made, lengths, make
 from tests.support import GPT2, dataset_files, gpt2_ids, sentences, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 TEXTS = sentences(200)
 PAIRS = [{"prompt": f"Question {i}: {text}?", "completion": f" Answer {i}."} for i, text in enumerate(sentences(20, 1))]
 HOSTILE = '</pre><script>alert(1)</script><img src="x"> &amp; {{ 7 * 7 }} \x1b[2J \u202eevil \x00'

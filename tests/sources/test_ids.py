@@ -18,6 +18,8 @@ from prebake.errors import DataError
 from tests.sources.reading import placed, put, source_of, tasks_of
 from tests.support import GPT2, gpt2_ids, ids_of, python_of, sentences
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 END = 0  # where no tokenizer is involved
 DOCUMENTS = gpt2_ids(sentences(200))
 SENTENCES = st.lists(st.lists(st.integers(1, 300), max_size=6), max_size=3)

@@ -8,6 +8,8 @@ import prebake
 from prebake.cli import main
 from tests.support import GPT2, dataset_files, gpt2_ids, ids_of, sentences, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 TEXTS = [sentences(20, seed) for seed in range(3)]
 
 

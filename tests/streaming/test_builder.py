@@ -20,6 +20,7 @@ from prebake.streaming.reader import client as link
 from tests.support import GPT2, gpt2_ids, kill_marked, processes_marked, sentences, wait_until, write_jsonl
 
 SMALL = {"tokenizer": GPT2, "unit_size": "50kB", "seq_len": 256, "shuffle_window": "200kB"}
+ONE_WORKER = {**SMALL, "workers": 1}  # each further worker loads the tokenizer again
 
 
 @pytest.fixture
@@ -61,6 +62,7 @@ print([zlib.crc32(rows[i]["input_ids"]) for i in range(int(sys.argv[1]), len(row
 """
 
 
+@pytest.mark.slow
 def test_the_limit_holds_with_two_readers_and_changes_no_row(tmp_path, builders):
     path = write_jsonl(tmp_path / "d.jsonl", sentences(30_000))
     settings = {**SMALL, "num_rows": 8000}
@@ -88,19 +90,19 @@ def test_the_limit_holds_with_two_readers_and_changes_no_row(tmp_path, builders)
 def test_a_limit_below_two_pools_is_refused_at_once(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", sentences(4000))
     with pytest.raises(prebake.UsageError, match=r"too small for a shuffle_window of 200 kB") as refusal:
-        prebake.stream(path, tmp_path / "cache", cache_limit="300kB", **SMALL)
+        prebake.stream(path, tmp_path / "cache", cache_limit="300kB", **ONE_WORKER)
     advised = re.search(r"cache_limit to ([\d.]+ .B)", str(refusal.value))[1]
-    assert list(prebake.stream(path, tmp_path / "cache", cache_limit=advised, **SMALL))
+    assert list(prebake.stream(path, tmp_path / "cache", cache_limit=advised, **ONE_WORKER))
 
 
 def test_shards_larger_than_their_input_end_in_advice_that_works(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", [f"{n} " + "1,2;3.4" * 99 for n in range(1500)])
-    prebake.stream(path, tmp_path / "cache", **SMALL)
+    prebake.stream(path, tmp_path / "cache", **ONE_WORKER)
     limit = disk_use(tmp_path / "cache/tokenizers") + 450_000
     with pytest.raises(prebake.UsageError, match="rows being read need") as refusal:
-        list(prebake.stream(path, tmp_path / "cache", cache_limit=limit, **SMALL))
+        list(prebake.stream(path, tmp_path / "cache", cache_limit=limit, **ONE_WORKER))
     advised = re.search(r"cache_limit to ([\d.]+ .B)", str(refusal.value))[1]
-    assert list(prebake.stream(path, tmp_path / "other", cache_limit=advised, **SMALL))
+    assert list(prebake.stream(path, tmp_path / "other", cache_limit=advised, **ONE_WORKER))
 
 
 def test_threads_can_wait_for_different_pools(tmp_path, monkeypatch):
@@ -115,7 +117,7 @@ def test_threads_can_wait_for_different_pools(tmp_path, monkeypatch):
 
 
 def test_the_last_reader_sees_the_builder_out(tmp_path, builders):
-    rows = prebake.stream(write_jsonl(tmp_path / "d.jsonl", sentences(4000)), tmp_path / "cache", **SMALL)
+    rows = prebake.stream(write_jsonl(tmp_path / "d.jsonl", sentences(4000)), tmp_path / "cache", **ONE_WORKER)
     rows[0]
     del rows
     gc.collect()
@@ -134,10 +136,10 @@ def test_a_write_survives_the_sweep_of_a_builder_that_starts(tmp_path):
 
 def test_a_limit_never_evicts_a_finished_dataset(tmp_path, builders):
     path = write_jsonl(tmp_path / "d.jsonl", sentences(4000))
-    data = prebake.prepare(path, tmp_path / "cache", **SMALL)
+    data = prebake.prepare(path, tmp_path / "cache", **ONE_WORKER)
     limit = disk_use(tmp_path / "cache/tokenizers") + 410_000
     with pytest.raises(prebake.UsageError, match="finished dataset"):
-        prebake.stream(path, tmp_path / "cache", cache_limit=limit, **SMALL)[0]
+        prebake.stream(path, tmp_path / "cache", cache_limit=limit, **ONE_WORKER)[0]
     assert len(list(data.documents())) == 4000
 
 
@@ -153,6 +155,7 @@ def test_one_builder_serves_a_cache_and_goes_with_its_readers(tmp_path, builders
     wait_until(lambda: not processes_marked(tmp_path))
 
 
+@pytest.mark.slow
 def test_the_builder_goes_when_its_reader_is_killed(tmp_path, builders):
     write_jsonl(tmp_path / "d.jsonl", sentences(4000))
     script = f"import prebake, time\nrows = prebake.stream('d.jsonl', 'cache', **{SMALL})\nrows[0]\ntime.sleep(99)"
@@ -171,6 +174,7 @@ def test_a_stream_of_changed_input_takes_over_the_cache(tmp_path, builders):
     assert prebake.stream(path, tmp_path / "cache", **SMALL)[0]["input_ids"].tolist() == gpt2_ids(["after"])[0]
 
 
+@pytest.mark.slow
 def test_a_killed_builder_is_reported_and_replaced(tmp_path, builders, caplog):
     texts = sentences(8000)
     rows = prebake.stream(write_jsonl(tmp_path / "d.jsonl", texts), tmp_path / "cache", **SMALL)
@@ -180,6 +184,7 @@ def test_a_killed_builder_is_reported_and_replaced(tmp_path, builders, caplog):
     assert "builder has died" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_builder_that_keeps_dying_is_an_error(tmp_path, builders):
     rows = with_transform(
         tmp_path, "if 'Log 0.150:' in record['text']: os.kill(os.getppid(), 9); time.sleep(99)", sentences(200)
@@ -188,6 +193,7 @@ def test_a_builder_that_keeps_dying_is_an_error(tmp_path, builders):
         rows[0]
 
 
+@pytest.mark.slow
 def test_a_stall_names_the_missing_shard(tmp_path, builders, monkeypatch):
     monkeypatch.setattr(link, "STALL_SECONDS", 4.0)
     rows = with_transform(tmp_path, "if 'Log 0.150:' in record['text']: time.sleep(99)", sentences(200))

@@ -176,6 +176,7 @@ def test_a_failed_build_is_an_error_with_its_cause(tmp_path, gated, monkeypatch)
         list(rows)
 
 
+@pytest.mark.slow
 def test_a_dead_part_is_an_error_and_the_rows_go_on_once_it_has_run_again(tmp_path, gated):
     write_jsonl(tmp_path / "d.jsonl", sentences(2400))
     part = gated("-o", "out", "--part", "1/2")

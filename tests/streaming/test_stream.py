@@ -14,10 +14,13 @@ from hypothesis import strategies as st
 import prebake
 from prebake.identity import key_of
 from prebake.order.spread import spread
-from tests.support import GPT2, GPT2_END, ROOT, SMOL, gpt2_ids, ids_of, run, sentences, write_jsonl
+from tests.support import GPT2, GPT2_END, ROOT, SMOL, gpt2_ids, ids_of, run_here, sentences, write_jsonl
+
+pytestmark = pytest.mark.usefixtures("threaded_workers")
 
 TEXTS = sentences(4000)
 SMALL = {"tokenizer": GPT2, "unit_size": "10kB", "seq_len": 256, "shuffle_window": "100kB"}
+ONE_WORKER = {**SMALL, "workers": 1}  # each further worker loads the tokenizer again
 
 
 def documents_in(rows):
@@ -48,7 +51,7 @@ def test_an_epoch_holds_each_document_once_and_leaves_a_dataset(tmp_path, form):
     # Readers learn of the end from the ledger, and leave at once if the last pool has no row.
     [ledger] = (tmp_path / "cache").rglob("ledger.jsonl")
     assert (tmp_path / "cache/manifest.json").stat().st_mtime_ns <= ledger.stat().st_mtime_ns
-    again = run("prepare", inputs, "-o", tmp_path / "cache", "--tokenizer", GPT2, "--unit-size", "10kB", "--json")
+    again = run_here("prepare", inputs, "-o", tmp_path / "cache", "--tokenizer", GPT2, "--unit-size", "10kB", "--json")
     assert json.loads(again.stdout)["shards_built"] == 0
 
 
@@ -74,14 +77,14 @@ def test_resuming_on_an_empty_cache_builds_only_the_current_pool(tmp_path, form)
 
 def test_a_state_from_other_content_of_the_same_size_is_refused(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", TEXTS[:100])
-    rows = prebake.stream(path, tmp_path / "first", **SMALL)
+    rows = prebake.stream(path, tmp_path / "first", **ONE_WORKER)
     rows[3]
     path.write_text(path.read_text().replace("tide", "time"))
-    resumed = prebake.stream(path, tmp_path / "second", **SMALL)
+    resumed = prebake.stream(path, tmp_path / "second", **ONE_WORKER)
     resumed._order.restore(rows._order.ledger(3))
     with pytest.raises(prebake.DataError, match="other documents than when its state was saved"):
         resumed[3]
-    assert len(prebake.stream(path, tmp_path / "second", **SMALL)[3]["input_ids"])
+    assert len(prebake.stream(path, tmp_path / "second", **ONE_WORKER)[3]["input_ids"])
 
 
 def test_the_order_is_pinned(tmp_path):
@@ -98,7 +101,7 @@ def test_the_order_is_pinned(tmp_path):
 
 def test_every_epoch_is_shuffled_anew_also_where_one_pool_holds_it_all(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", TEXTS[:60])
-    rows = list(prebake.stream(path, tmp_path / "cache", **{**SMALL, "packing": "none", "epochs": 3}))
+    rows = list(prebake.stream(path, tmp_path / "cache", **{**ONE_WORKER, "packing": "none", "epochs": 3}))
     epochs = [documents_in(rows[start : start + 60]) for start in (0, 60, 120)]
     assert len(rows) == 180
     assert all(sorted(epoch) == sorted(gpt2_ids(TEXTS[:60])) for epoch in epochs)
@@ -112,7 +115,7 @@ def test_without_shuffling_documents_come_in_input_order(tmp_path):
 
 def test_only_num_rows_gives_a_length_and_estimates_say_so(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", TEXTS)
-    open_ended = prebake.stream(path, tmp_path / "cache", **SMALL)
+    open_ended = prebake.stream(path, tmp_path / "cache", **ONE_WORKER)
     with pytest.raises(TypeError, match="num_rows"):
         len(open_ended)
     info = open_ended.info()
@@ -121,7 +124,7 @@ def test_only_num_rows_gives_a_length_and_estimates_say_so(tmp_path):
     count = sum(1 for _ in open_ended)
     assert (open_ended.info()["rows"], open_ended.info()["estimated"]) == (count, [])
 
-    rows = prebake.stream(path, tmp_path / "cache", num_rows=count + 50, **SMALL)
+    rows = prebake.stream(path, tmp_path / "cache", num_rows=count + 50, **ONE_WORKER)
     assert len(rows) == sum(1 for _ in rows) == count + 50
     assert documents_in(rows[:20]) == documents_in(open_ended[:20])
 
@@ -132,7 +135,7 @@ def test_weights_hold_and_a_small_source_repeats(tmp_path, mix_by):
         {"name": "long", "paths": [write_jsonl(tmp_path / "a.jsonl", TEXTS)], "weight": 3},
         {"name": "short", "paths": [write_jsonl(tmp_path / "b.jsonl", ["short " * 5] * 70)], "weight": 1},
     ]
-    rows = prebake.stream({"sources": sources, "mix_by": mix_by, **SMALL}, tmp_path / "cache")
+    rows = prebake.stream({"sources": sources, "mix_by": mix_by, **SMALL}, tmp_path / "cache", workers=1)
     short, amounts = gpt2_ids(["short " * 5])[0], Counter()
     documents = documents_in(rows)
     for document in documents:
@@ -145,14 +148,14 @@ def test_weights_hold_and_a_small_source_repeats(tmp_path, mix_by):
 @pytest.mark.parametrize("settings", [{"seq_len": 32}, {"packing": "concat", "stride": 100}])
 def test_the_counts_of_a_streamed_epoch_are_those_of_the_dataset(tmp_path, settings):
     path = write_jsonl(tmp_path / "d.jsonl", [{"prompt": "Say:", "completion": text} for text in TEXTS[:100]])
-    streamed = prebake.stream(path, tmp_path / "cache", **SMALL | settings).info(8)
-    prepared = prebake.prepare(path, tmp_path / "out", **SMALL | settings).rows().info(8)
+    streamed = prebake.stream(path, tmp_path / "cache", **ONE_WORKER | settings).info(8)
+    prepared = prebake.prepare(path, tmp_path / "out", **ONE_WORKER | settings).rows().info(8)
     totals = prepared.keys() - {"sources", "warnings"}
     assert {key: streamed[key] for key in totals} == {key: prepared[key] for key in totals}
 
 
 def test_a_state_does_not_depend_on_how_far_its_rank_has_read_ahead(tmp_path):
-    rows = prebake.stream(write_jsonl(tmp_path / "d.jsonl", TEXTS), tmp_path / "cache", num_rows=999, **SMALL)
+    rows = prebake.stream(write_jsonl(tmp_path / "d.jsonl", TEXTS), tmp_path / "cache", num_rows=999, **ONE_WORKER)
     rows[0]
     boundary = rows._order.ledger(1)[0][0][0]
     rows[boundary]
@@ -176,7 +179,7 @@ def test_chats_stream_with_the_masks_that_prepare_gives(tmp_path):
 
 def test_validation_comes_from_a_fixed_few_units_and_is_never_trained_on(tmp_path):
     inputs = write(tmp_path / "in", "jsonl")
-    settings = {**SMALL, "validation": 0.1}
+    settings = {**ONE_WORKER, "validation": 0.1}
     held_out = documents_in(prebake.stream(inputs, tmp_path / "cache", split="validation", **settings))
     assert held_out == documents_in(prebake.stream(inputs, tmp_path / "other", split="validation", seed=5, **settings))
     assert len(json.loads((tmp_path / "cache/.prebake/validation/units.json").read_text())) == 10
@@ -190,7 +193,7 @@ def test_validation_comes_from_a_fixed_few_units_and_is_never_trained_on(tmp_pat
 
 
 def test_rows_pickle_small_and_a_copy_reads_on_its_own(tmp_path):
-    rows = prebake.stream(write(tmp_path / "in", "jsonl"), tmp_path / "cache", **SMALL)
+    rows = prebake.stream(write(tmp_path / "in", "jsonl"), tmp_path / "cache", **ONE_WORKER)
     pickled = pickle.dumps(rows)
     assert len(pickled) < 10_000
     first = documents_in(islice(pickle.loads(pickled), 5))

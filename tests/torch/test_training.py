@@ -26,6 +26,7 @@ def unbroken(tmp_path_factory):
     return train_alone(tmp_path_factory.mktemp("unbroken"))
 
 
+@pytest.mark.slow
 def test_the_examples_loss_falls(unbroken):
     assert list(unbroken) == list(range(8))
     assert unbroken[7][0] < unbroken[0][0] - 1

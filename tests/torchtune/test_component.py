@@ -9,6 +9,8 @@ import prebake
 from prebake.torchtune import dataset
 from tests.support import GPT2, GPT2_END, SMOL, gpt2_ids, reference, sentences, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 TEXTS = sentences(30, longest=12)
 
 

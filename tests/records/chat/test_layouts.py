@@ -12,6 +12,8 @@ from tests.records.chat.chats import TOOLS, TRL_TEMPLATES, call, chatml, reply, 
 from tests.records.helpers import encode, shown
 from tests.support import SMOL
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 QWEN3, OLMO = ((TRL_TEMPLATES / f"{name}.jinja").read_text() for name in ("qwen3", "olmo3_instruct"))
 FORECAST = TOOLS[0]["function"]
 SCHEMA, ABOUT = FORECAST["parameters"], {"name": "forecast", "description": "The weather."}

@@ -16,6 +16,8 @@ from tests.records.chat.chats import TOOLS, TRL_TEMPLATES, call, chatml, reply, 
 from tests.records.helpers import encode, ids, shown, source
 from tests.support import SMOL
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 QWEN3, GLM = ((TRL_TEMPLATES / f"{name}.jinja").read_text() for name in ("qwen3", "glm4moe"))
 CALL = call({"city": "Oslo"})
 TRACE = [

@@ -1,0 +1,58 @@
+"""Workers as threads of the test's own process, for tests of what is built rather than of who builds it.
+
+A worker process spends half a second on imports and the tokenizer, which is ten times the work in most tests.
+A test asks for `threaded_workers`. Fixtures of a wider scope, streams' builders and commands that are started with
+`run` still get real processes.
+"""
+
+import pickle
+from contextlib import nullcontext
+
+import pytest
+
+from prebake.build.executors.worker import attempt
+from prebake.tokenizer.reference import Reference
+
+_references = {}
+
+
+def sent(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+class ThreadedWorker:
+    """Stands in for a `WorkerProcess`. As there, the builder, each call and each answer arrive as copies."""
+
+    def __init__(self, builder):
+        self._builder = builder
+
+    @classmethod
+    def start(cls, builder):
+        return cls(pickle.loads(builder))
+
+    def call(self, channel, call):
+        result, error = sent(attempt(sent(call), self._builder))
+        if error:
+            raise error
+        return result
+
+    def kill(self):
+        pass
+
+    def close(self):
+        pass
+
+
+def loaded_once(spec, spellings=None):
+    key = (spec.key, str(spellings))
+    if key not in _references:
+        _references[key] = Reference(spec, spellings)
+    return _references[key]
+
+
+@pytest.fixture
+def threaded_workers(monkeypatch):
+    monkeypatch.setattr("prebake.build.executors.local.WorkerProcess", ThreadedWorker)
+    monkeypatch.setattr("prebake.build.processes.head_start", lambda output, executor: nullcontext())
+    monkeypatch.setattr("prebake.tokenizer.engine.Reference", loaded_once)
+    monkeypatch.setattr("prebake.tokenizer.engine._shared", {})  # an engine remembers how much it has encoded
