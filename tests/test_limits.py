@@ -52,6 +52,7 @@ def test_a_stream_of_many_weighted_sources_waits_for_its_builder_once(tmp_path, 
     assert len(waits) == 1
 
 
+@pytest.mark.usefixtures("threaded_workers")
 @pytest.mark.parametrize("kind", ["pair", "chat"])
 def test_an_overlong_word_is_refused_in_fine_tuning_data_too(tmp_path, kind):
     word = "a" * (MAX_WORD + 1)

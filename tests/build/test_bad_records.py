@@ -4,7 +4,7 @@ import json
 import pytest
 
 import prebake
-from tests.support import GPT2, gpt2_ids, ids_of, run, sentences
+from tests.support import GPT2, gpt2_ids, ids_of, run, run_here, sentences
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -31,7 +31,7 @@ def test_a_bad_record_stops_the_run_and_skip_goes_on_from_there(tmp_path, faulty
     with pytest.raises(prebake.StorageError, match="not finished"):
         prebake.open(tmp_path / "out")
 
-    result = json.loads(run(*command, "--on-error", "skip", "--json", cwd=tmp_path).stdout)
+    result = json.loads(run_here(*command, "--on-error", "skip", "--json", cwd=tmp_path).stdout)
     assert result["shards_reused"] == kept
     assert result["sources"]["data"]["skips"] == {"bad record": 2}
     rejects = [json.loads(line) for line in (tmp_path / "out/rejects.jsonl").read_text().splitlines()]
@@ -41,7 +41,7 @@ def test_a_bad_record_stops_the_run_and_skip_goes_on_from_there(tmp_path, faulty
     assert ids_of(prebake.open(tmp_path / "out").documents()) == gpt2_ids(good)
 
     # Shards that set records aside do not let a strict run pass.
-    assert f"{faulty}, line 500:" in run(*command, cwd=tmp_path).stderr
+    assert f"{faulty}, line 500:" in run_here(*command, cwd=tmp_path).stderr
 
 
 def test_the_list_of_rejects_goes_when_they_are_corrected(tmp_path):

@@ -48,6 +48,7 @@ def test_the_last_part_finishes_the_dataset_also_with_another_count(tmp_path, jo
     assert dataset_files(out) == expected
 
 
+@pytest.mark.slow
 def test_parts_that_end_at_once_leave_a_dataset(tmp_path, job):
     arguments, _, expected = job
     parts = [subprocess.Popen([*PREBAKE, *arguments, "-o", tmp_path, "--part", f"{i}/3"]) for i in range(3)]

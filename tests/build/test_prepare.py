@@ -109,6 +109,7 @@ def test_an_open_reader_is_not_disturbed_by_a_later_prepare(tmp_path):
     assert sum(len(row["input_ids"]) for row in old.rows()) == sum(map(len, gpt2_ids(texts)))
 
 
+@pytest.mark.usefixtures("threaded_workers")
 def test_validation_takes_its_share_and_duplicates_never_straddle(tmp_path):
     texts = sentences(20_000, longest=2)
     write_jsonl(tmp_path / "a.jsonl", texts)

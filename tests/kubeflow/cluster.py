@@ -18,8 +18,8 @@ ANCESTOR = "trainer.kubeflow.org/trainjob-ancestor-step"
 IMAGES = ["--image", "example.com/prebake:1", "--trainer-image", "example.com/trainer:1"]
 
 
-def generate(*arguments, **options):
-    result = run("kubeflow", "--name", "demo", *IMAGES, *arguments, **options)
+def generate(*arguments, start=run, **options):
+    result = start("kubeflow", "--name", "demo", *IMAGES, *arguments, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
 

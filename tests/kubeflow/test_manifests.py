@@ -13,19 +13,19 @@ from hypothesis import strategies as st
 
 from prebake.cli import main
 from prebake.kubeflow.text import literal, to_yaml
+from tests.kubeflow import cluster
 from tests.kubeflow.cluster import (
     IMAGES,
     ancestor_of,
     by_kind,
     expand,
-    generate,
     jobs_of,
     mounts_of,
     pod_of,
     shipped_files,
     variables_of,
 )
-from tests.support import GPT2, ROOT
+from tests.support import GPT2, ROOT, run_here
 
 EXAMPLES = sorted(ROOT.glob("examples/kubeflow/*.yaml"))
 RUNTIME = ROOT / "examples/kubeflow/runtime.yaml"
@@ -44,6 +44,10 @@ AWKWARD = [
     "",
     "港\u2028\x85",
 ]
+
+
+def generate(*arguments, **options):
+    return cluster.generate(*arguments, start=run_here, **options)
 
 
 def test_the_examples_are_current(tmp_path):

@@ -49,6 +49,7 @@ def of(source, found):
     return [tokens for name, tokens in found if name == source]
 
 
+@pytest.mark.slow
 def test_each_source_goes_on_through_changes_and_stages(stream, caplog):
     rows = stream({"b": 1, "a": 3}, epochs=9)
     unbroken, _ = read(rows, 4, 150)

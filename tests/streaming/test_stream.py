@@ -55,7 +55,7 @@ def test_an_epoch_holds_each_document_once_and_leaves_a_dataset(tmp_path, form):
     assert json.loads(again.stdout)["shards_built"] == 0
 
 
-@pytest.mark.parametrize("form", ["jsonl", "gzip"])
+@pytest.mark.parametrize("form", ["jsonl", pytest.param("gzip", marks=pytest.mark.slow)])
 def test_resuming_on_an_empty_cache_builds_only_the_current_pool(tmp_path, form):
     inputs = write(tmp_path / "in", form)
     rows = prebake.stream(inputs, tmp_path / "first", workers=2, epochs=2, **SMALL)
@@ -87,6 +87,7 @@ def test_a_state_from_other_content_of_the_same_size_is_refused(tmp_path):
     assert len(prebake.stream(path, tmp_path / "second", **ONE_WORKER)[3]["input_ids"])
 
 
+@pytest.mark.slow
 def test_the_order_is_pinned(tmp_path):
     """Saved states depend on it: a change here needs a new order version, and the old order kept."""
     orders = {}
@@ -177,6 +178,7 @@ def test_chats_stream_with_the_masks_that_prepare_gives(tmp_path):
     assert streamed == sorted(np.where(d.loss_mask, d.input_ids, -100).tolist() for d in documents)
 
 
+@pytest.mark.slow
 def test_validation_comes_from_a_fixed_few_units_and_is_never_trained_on(tmp_path):
     inputs = write(tmp_path / "in", "jsonl")
     settings = {**ONE_WORKER, "validation": 0.1}

@@ -70,6 +70,8 @@ def expand(group):
 MASKS = {name: outcome for outcome, names in table("tried.md", "Masks").items() for name in names}
 GLM = [name for name in MASKS if name.startswith("glm")]
 LIMITS = table("chats.md", "Chats that a template cannot hold")
+# Checking all of them is slow. The quick tests take the first template of each row of the two tables.
+QUICK = {names[0] for names in (*table("tried.md", "Masks").values(), *LIMITS.values())}
 
 # What a twin trains beyond prebake, or prebake beyond it, whitespace aside.
 DIFFERENCES = {
@@ -171,7 +173,7 @@ def check_against_twin(source, twin, messages):
     return differences(text, spans, expected)
 
 
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in MASKS])
 def test_template_is_as_the_manual_says(name):
     source, outcome = source_of(name), MASKS[name]
     twin_path = TRL_TEMPLATES / f"{name}_training.jinja"
