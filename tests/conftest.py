@@ -55,7 +55,7 @@ def pytest_collection_finish():
 
 
 def pytest_sessionfinish():
-    """pytest collects garbage several times as it ends, and xdist interrupts a worker that takes over five seconds."""
+    """Collects now what pytest would as it ends, when xdist interrupts a worker that takes over five seconds."""
     gc.collect()
     gc.freeze()
 
