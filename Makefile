@@ -53,7 +53,7 @@ $(VENV)/core.installed: pyproject.toml
 	touch $@
 
 $(VENV)/test.installed: $(VENV)/core.installed
-	$(BIN)/pip $(INSTALL) --group test -e ".[hf,s3,gcs,http,ray]"
+	$(BIN)/pip $(INSTALL) --group test -e ".[hf,vision,s3,gcs,http,ray]"
 	touch $@
 
 .venv-docs/installed: $(VENV)/core.installed

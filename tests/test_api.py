@@ -18,6 +18,7 @@ NAMES = {
         "DataError",
         "Dataset",
         "Document",
+        "Image",
         "Origin",
         "PrebakeError",
         "Rows",
@@ -90,9 +91,11 @@ FLAGS = {
 }
 KEYS = (
     "add_special_tokens attend_across chat_template chosen completion config dataset decontaminate dedupe "
-    "dedupe_threshold delimiter document_per encoding end_token engine epoch_end epochs format id input_ids "
+    "dedupe_threshold delimiter document_per encoding end_token engine epoch_end epochs fetch_images format id "
+    "image_folder images input_ids "
     "instruction_marker kind labels limit max_bad_records max_record_size max_tokens messages min_tokens mix_by "
-    "name num_rows on_error overlong packing paths prepared prompt quoting rejected response_marker revision seed "
+    "name num_rows on_error overlong packing paths prepared processor_args prompt quoting rejected "
+    "response_marker revision seed "
     "seq_len shuffle shuffle_window source special_tokens split stages stride template_args text tokenizer train "
     "train_on transform transform_args transform_files truncate unit_size validation validation_paths version "
     "weight"
@@ -136,6 +139,11 @@ def test_the_help_of_prepare_starts_with_the_common_flags_and_lists_all(monkeypa
 def test_the_attributes_of_an_origin_are_pinned():
     origin = prebake.Origin("web", "a.jsonl", 3)
     assert [name for name in dir(origin) if name[0] != "_"] == ["file", "id", "line", "offset", "source"]
+
+
+def test_the_attributes_of_an_image_are_pinned():
+    image = prebake.Image(0, 4, 64, 48, b"")
+    assert [name for name in dir(image) if name[0] != "_"] == ["data", "height", "open", "start", "stop", "width"]
 
 
 def test_the_recipe_keys_are_pinned():

@@ -8,6 +8,7 @@ from prebake.errors import refuse_windows as _refuse_windows
 
 if TYPE_CHECKING:
     from prebake.api import follow, open, prepare, stream
+    from prebake.images import Image
     from prebake.places import Origin
     from prebake.records.transform.running import Skip
     from prebake.rows.dataset import Dataset
@@ -19,6 +20,7 @@ __all__ = [
     "DataError",
     "Dataset",
     "Document",
+    "Image",
     "Origin",
     "PrebakeError",
     "Rows",
@@ -39,6 +41,7 @@ _HOMES = {
     "stream": "api",
     "Dataset": "rows.dataset",
     "Document": "rows.documents",
+    "Image": "images",
     "Origin": "places",
     "Rows": "rows.rows",
     "Skip": "records.transform.running",

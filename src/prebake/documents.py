@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prebake.errors import BadRecord
-from prebake.order.arrays import Ints, offsets_of
+from prebake.images import NAME, NO_IMAGES, START, between, gathered
+from prebake.order.arrays import Ints, offsets_of, run_of
 
 RECORD = "record"  # the column that holds the index of each document's record among those that were encoded
 HASH = "hash"  # of each document's ids
 OPENING = "opening"  # how many characters of a chat precede its first turn: the system prompt, and tools
+IMAGES = "images"  # among a document's `stored_values`: the table of its images, if it has any
 LOT = "lot"  # decides a document's split, where its own ids must not
 
 # A pair is stored as one document, so that it is counted, held out and dropped as one: the chosen side with its prompt,
@@ -31,6 +33,7 @@ class DocumentBatch:
 
     `mask` says of each token whether it is trained, and is None if all are. `groups` gives documents that belong
     together the same number, and is None if each stands alone. Each of the `columns` has a value for every document.
+    `images` is the table that images.py describes.
     """
 
     tokens: NDArray[Any] = field(default_factory=lambda: np.zeros(0, np.uint32))
@@ -38,6 +41,7 @@ class DocumentBatch:
     mask: NDArray[np.bool_] | None = None
     groups: Ints | None = None
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    images: Ints = field(default_factory=lambda: NO_IMAGES)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -60,6 +64,7 @@ class DocumentBatch:
         """These documents in this order, each cut to its entry in `lengths` if those are given."""
         starts = self.offsets[numbers]
         stops = self.offsets[numbers + 1] if lengths is None else starts + lengths
+        offsets = offsets_of(stops - starts)
         # Neighbours are copied together, which is much quicker than indexing every token.
         apart = starts[1:] != stops[:-1]
         runs = list(zip([*starts[:1], *starts[1:][apart]], [*stops[:-1][apart], *stops[-1:]], strict=True))
@@ -70,10 +75,11 @@ class DocumentBatch:
         return replace(
             self,
             tokens=gather(self.tokens),
-            offsets=offsets_of(stops - starts),
+            offsets=offsets,
             mask=None if self.mask is None else gather(self.mask),
             groups=None if self.groups is None else self.groups[numbers],
             columns={name: values[numbers] for name, values in self.columns.items()},
+            images=gathered(self.images, starts, stops, offsets[:-1]) if len(self.images) else self.images,
         )
 
     def sides(self) -> "DocumentBatch":
@@ -87,14 +93,29 @@ class DocumentBatch:
         return {name: self.columns[name] for name in STORED_COLUMNS if name in self.columns}
 
     def stored_values(self, number: int) -> dict[str, Any]:
-        """One document's values in those columns."""
+        """One document's values in those columns, and its images."""
+        if len(self.images) and len(own := self.images_of(number)):
+            return {IMAGES: own}
         return {name: values[number].item() for name, values in self.stored_columns().items()} if self.columns else {}
 
+    def images_of(self, number: int) -> Ints:
+        """The table of one document's images, with places counted from its first token."""
+        return between(self.images, *self.offsets[number : number + 2].tolist())
+
+    def image_names(self) -> dict[int, bytes]:
+        """For each document that has images, bytes that stand for them. Its ids tell only how large they are."""
+        names: dict[int, bytes] = {}
+        for number, name in zip(
+            run_of(self.offsets, self.images[:, START]).tolist(), self.images[:, NAME], strict=True
+        ):
+            names[number] = names.get(number, b"") + name.tobytes()
+        return names
+
     def same_tokens(self, other: "DocumentBatch") -> bool:
-        """Whether a shard of either would hold the same documents, masks and columns."""
+        """Whether a shard of either would hold the same documents, masks, columns and images."""
         ours, theirs = ({name: c.tobytes() for name, c in one.stored_columns().items()} for one in (self, other))
         pairs = (self.offsets, other.offsets), (self.tokens, other.tokens), (self.trained, other.trained)
-        return ours == theirs and all(np.array_equal(*pair) for pair in pairs)
+        return ours == theirs and all(np.array_equal(*pair) for pair in (*pairs, (self.images, other.images)))
 
 
 @dataclass

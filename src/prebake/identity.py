@@ -51,6 +51,7 @@ _NOT_TOKENIZING = (
     "limit",
     "id",
     "transform_files",
+    "image_folder",
 )
 _ROWS_END = ("epochs", "num_rows", "epoch_end")
 # What S3, Google Cloud, CloudFront and Azure sign with. Other parameters may say which file is meant.

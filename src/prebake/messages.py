@@ -72,6 +72,10 @@ _NOTES_IN_SHARDS = (
     *(SURROGATES, TITLE_ROW),
 )
 
+_IMAGES_NEED = (
+    "Images need a vision model as the tokenizer, and --images COLUMN if few records have any. Video and audio are "
+    "not supported."
+)
 # From a code to the words for it, where those are not the code itself.
 _WORDS = {
     "this is preference data ({}), and preference pairs are not supported": "this is preference data ({}), but the "
@@ -79,6 +83,11 @@ _WORDS = {
     "To fine-tune on the preferred replies alone, pick them out in a transform": "Keep such records in a source of "
     "their own, and name a pair's columns with --prompt, --chosen and --rejected. To fine-tune on one side of "
     "pairs, name it with --completion",
+    'this record comes with images ("{}"), and only text is supported': 'this record comes with images ("{}"), but '
+    "the source is read as text alone",
+    "If its text stands alone, drop that column in a transform": f"{_IMAGES_NEED} If the text stands alone, drop that "
+    "column in a transform",
+    "Remove it with a transform: only text is supported": f"{_IMAGES_NEED} Otherwise, remove it with a transform",
     UNUSED: "in neither split, by the train and validation shares",
 }
 

@@ -76,6 +76,11 @@ def dataset(
             f"This is {kind} data, which torchtune's fine-tuning would take for good examples alone.\n"
             "Train on it with TRL, or prepare one side of pairs by naming it with --completion."
         )
+    if order_of(rows).tokenizer.has_images:
+        raise UsageError(
+            "This data has images, as a processor of transformers counts them, which torchtune's models do not use.\n"
+            "Train on it with prebake's Loader, or with a Trainer of transformers or TRL."
+        )
     _check_vocabulary(order_of(rows), tokenizer)
     info = rows.info()
     if train_on_input and info["trained_tokens"] < info["tokens"]:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from prebake import files
 from prebake.errors import DataError, StorageError, UsageError, suggestion
+from prebake.images import PROCESSOR
 from prebake.recipe.schema import Source
 from prebake.records.fields import is_template
 from prebake.records.serving import stored_spec
@@ -46,7 +47,13 @@ def settle_loan(source: Source, tokenizer: TokenizerSpec, output: str | None) ->
     _check_tokenizer(source, url, lender.tokenizer, tokenizer)
     labels = "labels" if entry.kind == "tokens" and entry.fine_tuning else None  # they make ready ids examples
     source = replace(source, **_template_settings(source, lender, tokenizer))
-    return replace(source, version=version_of(lender), kind=entry.kind, labels=labels)
+    images = "images" if any(shard.images for one in _chosen(source, lender) for shard in one.shards) else None
+    if images and read_tokenizer(url, lender.tokenizer, PROCESSOR) != tokenizer.processor:
+        raise UsageError(
+            f"{_place(source)}, whose images were counted by another processor than this recipe's.\n"
+            f"Give this recipe the lender's tokenizer, {lender.tokenizer.name}, and the same processor_args."
+        )
+    return replace(source, version=version_of(lender), kind=entry.kind, labels=labels, images=images)
 
 
 def borrowed_entry(source: Source, folder: Folder) -> SourceEntry:

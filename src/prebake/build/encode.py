@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from prebake.documents import HASH, LOT, RECORD, DocumentBatch, Tally
 from prebake.order.arrays import Ints
 from prebake.recipe.schema import Source
 from prebake.records.columns import optional
+from prebake.records.images.reading import UnitImages
 from prebake.sources import Unit
 from prebake.store.companion import ID, LINE_START, NUMBER, SECTION, RecordId
 from prebake.store.shard import Reject
@@ -28,9 +30,11 @@ class EncodedUnit(NamedTuple):
     reject_codes: list[Reject]  # the same, as a shard stores them
 
 
-def encode_unit(encoder: "Encoder", unit: Unit, source: Source) -> EncodedUnit:
+def encode_unit(encoder: "Encoder", unit: Unit, source: Source, images: UnitImages | None = None) -> EncodedUnit:
+    """`images` reads and keeps the unit's images, if the source has any."""
     records, sections, numbers, bad = unit.parse()
-    documents, tally = encoder.encode(records)
+    read_images = partial(images.read, [unit.places[section].url for section in sections]) if images else None
+    documents, tally = encoder.encode(records, read_images)
     bad += (((sections[index], numbers[index]), error) for index, error in tally.rejects)
     bad.sort(key=lambda item: item[0])
     tally.skips += Counter({messages.BAD_RECORD: len(bad)})
@@ -60,7 +64,10 @@ def encode_unit(encoder: "Encoder", unit: Unit, source: Source) -> EncodedUnit:
 def _hashes(documents: DocumentBatch) -> NDArray[np.uint64]:
     edges = documents.offsets.tolist()
     each = map(documents.tokens.data.__getitem__, map(slice, edges, edges[1:]))
-    return np.fromiter(map(identity.split_lot, each), np.uint64, len(documents))
+    hashes = np.fromiter(map(identity.split_lot, each), np.uint64, len(documents))
+    for number, names in documents.image_names().items():
+        hashes[number] = identity.split_lot(hashes[number].tobytes() + names)
+    return hashes
 
 
 def _as_id(value: Any) -> RecordId:

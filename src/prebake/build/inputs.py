@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from prebake import identity, sources
 from prebake.build.borrowing import settle_loan
 from prebake.build.hub_listings import list_once
+from prebake.build.watching import image_changes
 from prebake.errors import StorageError, UsageError
 from prebake.files import FileInfo
 from prebake.recipe.held_out import reads_validation_paths
@@ -22,6 +23,7 @@ from prebake.store.manifest import read_manifest
 from prebake.store.tokenizer import read_tokenizer
 from prebake.tokenizer.extending import with_special_tokens
 from prebake.tokenizer.finding import TokenizerFiles
+from prebake.tokenizer.processor_config import with_processor_args
 from prebake.tokenizer.spec import TokenizerSpec, load_tokenizer
 
 
@@ -35,6 +37,7 @@ class Inputs:
     files: list[list[FileInfo]]
     stamp: str  # equal stamps mean that nothing has changed
     test_files: list[list[FileInfo]]  # of each test set
+    image_changes: str = ""  # stands for the changes to image files that the output has seen
 
 
 def find_inputs(recipe: Recipe, listed: list[list[FileInfo]] | None = None, *, output: str | None = None) -> Inputs:
@@ -47,12 +50,17 @@ def find_inputs(recipe: Recipe, listed: list[list[FileInfo]] | None = None, *, o
         collect_transform(source, recipe.folder, recipe.functions.get(source.name)) for source in recipe.sources
     ]
     tokenizer = _find_tokenizer(recipe, output)
+    tokenizer = replace(
+        tokenizer, processor=with_processor_args(tokenizer.processor, recipe.processor_args, tokenizer.name)
+    )
     settled = tuple(settle_loan(settle_template(source), tokenizer, output) for source in recipe.sources)
     recipe = replace(recipe, tokenizer=tokenizer.name, add_special_tokens=(), sources=settled)
     codes = [code.key if code else None for code in transforms]
     test_files = list_inputs(replace(recipe, sources=recipe.decontaminate), output)
     stamp = identity.inputs_stamp(recipe, tokenizer.key, codes, [*listed, *test_files])
-    return Inputs(recipe, tokenizer, transforms, listed, stamp, test_files)
+    changes = image_changes(output) if output and tokenizer.processor else ""
+    stamp = identity.key_of(stamp, changes) if changes else stamp
+    return Inputs(recipe, tokenizer, transforms, listed, stamp, test_files, changes)
 
 
 def list_inputs(recipe: Recipe, output: str | None, *, renew: bool = True) -> list[list[FileInfo]]:

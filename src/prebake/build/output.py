@@ -1,6 +1,7 @@
 """The output folder: reserving it, marking it finished, and knowing when it needs no work."""
 
 import os
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
@@ -8,9 +9,11 @@ import msgspec
 from prebake import files
 from prebake.errors import StorageError, UsageError
 from prebake.files.local import explained
-from prebake.identity import COMPANION_VERSION, canonical
+from prebake.identity import COMPANION_VERSION, canonical, checksum_of
+from prebake.images import PROCESSOR
 from prebake.records.kinds import KINDS
-from prebake.store.folder import MANIFEST, TENSOR_FOLDERS, WORK
+from prebake.store.folder import IMAGES, MANIFEST, TENSOR_FOLDERS, WORK, Folder
+from prebake.store.images import images_of
 from prebake.store.lenders import lender_of
 from prebake.store.manifest import Manifest, NewerFormat, encode_manifest, manifest_checksum, read_manifest
 from prebake.store.sealed import read_json
@@ -69,8 +72,11 @@ def can_write(output: str) -> bool:
     return True
 
 
-def find_finished(output: str, stamp: str) -> Finished | None:
-    """The dataset in this folder, if the inputs with this stamp were prepared here and every file is in place."""
+def find_finished(output: str, stamp: str, processor: bytes = b"") -> Finished | None:
+    """The dataset in this folder, if the inputs with this stamp were prepared here and every file is in place.
+
+    The `processor` is no part of a stamp, since it matters only if the dataset has images.
+    """
     try:
         mark = read_json(files.join(output, _FINISHED), _Mark)
         if not mark or mark.stamp != stamp:
@@ -78,9 +84,16 @@ def find_finished(output: str, stamp: str) -> Finished | None:
         manifest = read_manifest(output, checksum=mark.manifest)
     except StorageError:
         return None
-    sizes = {file.url: file.size for name in TENSOR_FOLDERS for file in files.walk(files.join(output, name))}
-    own = (stored for stored in manifest.stored() if not lender_of(stored.path))
-    whole = all(sizes.get(files.join(output, stored.path)) == stored.size for stored in own)
+    if manifest.tokenizer.has_images and manifest.tokenizer.files[PROCESSOR] != checksum_of(processor):
+        return None
+    folders = (*TENSOR_FOLDERS, IMAGES) if manifest.tokenizer.has_images else TENSOR_FOLDERS
+    sizes = {file.url: file.size for name in folders for file in files.walk(files.join(output, name))}
+    images = images_of(Folder(output), (shard for shard in manifest.shards() if not lender_of(shard.path)))
+    own = (stored for stored in chain(manifest.stored(), images) if not lender_of(stored.path))
+    try:
+        whole = all(sizes.get(files.join(output, stored.path)) == stored.size for stored in own)
+    except StorageError:  # a shard's table of images is damaged
+        return None
     if not whole or faulty_tokenizer_files(output, manifest.tokenizer):
         return None
     return Finished(manifest, mark.engine, mark.revisions == _revisions(manifest))

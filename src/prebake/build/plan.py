@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from prebake import identity, sources
 from prebake.build.exported import as_exported
+from prebake.build.images import plan_images
 from prebake.build.inputs import Inputs
 from prebake.build.progress import say
 from prebake.build.rejects import Rejected, explain, place_of
@@ -52,10 +53,13 @@ class BuildSettings:
         default_factory=dict
     )  # about each source's settings, by its name
 
+    image_changes: str = ""  # as in `Inputs`
+
     @cached_property
     def settings_keys(self) -> list[str]:
+        text, images = self.tokenizer.key, self.tokenizer.key_with_processor
         pairs = zip(self.recipe.sources, self.transforms, strict=True)
-        return [identity.settings_key(source, self.tokenizer.key, code.key if code else None) for source, code in pairs]
+        return [identity.settings_key(s, images if s.images else text, code.key if code else None) for s, code in pairs]
 
     @cached_property
     def source_keys(self) -> list[str]:
@@ -68,8 +72,12 @@ class BuildSettings:
 
     @cached_property
     def receipt_keys(self) -> list[str]:
-        """A receipt also lists each shard's drop list, so a new test set needs new receipts but no new shards."""
-        return [identity.key_of(key, self.screen.reuse_key) if self.screen else key for key in self.reuse_keys]
+        """A new test set or a changed image needs new receipts, although most shards and companions stay."""
+        keys = [identity.key_of(key, self.screen.reuse_key) if self.screen else key for key in self.reuse_keys]
+        return [
+            identity.key_of(key, self.image_changes, identity.unsigned(source.image_folder)) if source.images else key
+            for key, source in zip(keys, self.recipe.sources, strict=True)
+        ]
 
     def with_reference_engine(self) -> "BuildSettings":
         return dataclasses.replace(self, recipe=replace(self.recipe, engine="reference"))
@@ -133,9 +141,10 @@ def make_plan(inputs: Inputs) -> Plan:
         if reads_validation_paths(recipe.sources, number):
             source = read_alike(source, recipe.sources[number - 1], recognised[-1])
         own = sources.plan_tasks(inputs.files[number], source, recipe.unit_size, number, inputs.tokenizer.end_id)
+        doubts: list[str] = []
+        source, own = plan_images(inputs, number, source, own, doubts.append)
         units = first_units(source, own)
         first = list(islice(units, 1))
-        doubts: list[str] = []
         found = _recognise(source, chain(first, units), inputs.tokenizer, code, doubts.append)
         recognised.append(as_exported(source, found, inputs.files[number], inputs.tokenizer, doubts.append))
         told = [*recipe.warnings.get(source.name, ()), *(f'Source "{source.name}": {doubt}' for doubt in doubts)]
@@ -143,17 +152,22 @@ def make_plan(inputs: Inputs) -> Plan:
         mostly_encoding = mostly_encoding and is_mostly_encoding(recognised[-1], inputs.files[number], first[0])
         tasks += own
     refuse_mixed({source.name: source.kind or "text" for source in recognised})
-    recipe, size = replace(recipe, sources=tuple(recognised)), sum(task.size for task in tasks)
+    recipe, size = replace(recipe, sources=tuple(recognised)), sum(task.size * task.scale for task in tasks)
+    # Without images a dataset is the same whether or not its model can see.
+    tokenizer = inputs.tokenizer if any(s.images for s in recognised) else replace(inputs.tokenizer, processor=b"")
     screen = read_screen(recipe.decontaminate, inputs.test_files)
     return Plan(
-        BuildSettings(recipe, inputs.tokenizer, inputs.transforms, screen, size, mostly_encoding, warnings), tasks
+        BuildSettings(
+            recipe, tokenizer, inputs.transforms, screen, size, mostly_encoding, warnings, inputs.image_changes
+        ),
+        tasks,
     )
 
 
 def first_units(source: Source, tasks: list[Task]) -> Iterator[sources.Unit]:
     """A source from its start, in units small enough to look at."""
     for task in tasks:
-        yield from sources.read_units(task, source, needed_columns(source), _SAMPLE_UNIT_SIZE)
+        yield from sources.read_units(task, source, needed_columns(source), _SAMPLE_UNIT_SIZE * task.scale)
 
 
 def announce(inputs: Inputs, plan: Plan) -> None:

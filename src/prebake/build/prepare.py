@@ -76,7 +76,7 @@ class Build:
 
     def run(self) -> Outcome:
         """Build here, help or wait for another process that does, or find that all is done."""
-        if found := find_finished(self.output, self.inputs.stamp):
+        if found := self._finished():
             if found.current:
                 return _unchanged(found)
             if not can_write(self.output):
@@ -102,8 +102,11 @@ class Build:
     def _together(self) -> dict[int, int]:
         return claimed_together(self._plan.tasks, self._order)
 
+    def _finished(self) -> Finished | None:
+        return find_finished(self.output, self.inputs.stamp, self.inputs.tokenizer.processor)
+
     def _done_by_another(self) -> Outcome | None:
-        found = find_finished(self.output, self.inputs.stamp)
+        found = self._finished()
         return _unchanged(found) if found and found.current else None
 
     def _assist(self, leader: Lease) -> bool:

@@ -57,8 +57,8 @@ def assemble(tasks: list[Task], results: list[list[BuiltUnit]], queue: TaskQueue
 def tokenizer_entry(spec: TokenizerSpec) -> TokenizerEntry:
     return TokenizerEntry(
         name=files.redact(spec.name),
-        folder=f"{TOKENIZERS}/{spec.key}",
-        files={name: identity.checksum_of(data) for name, data in spec.files.items()},
+        folder=f"{TOKENIZERS}/{spec.key_with_processor}",
+        files={name: identity.checksum_of(data) for name, data in spec.stored_files.items()},
         vocab_size=spec.vocab_size,
         end_id=spec.end_id,
         pad_id=spec.pad_id,
@@ -70,7 +70,7 @@ def store_tokenizer(output: str, spec: TokenizerSpec) -> TokenizerEntry:
     """Write those of the tokenizer's files that the output lacks or holds damaged."""
     entry = tokenizer_entry(spec)
     for name in faulty_tokenizer_files(output, entry):
-        files.write(files.join(output, entry.folder, name), [spec.files[name]])
+        files.write(files.join(output, entry.folder, name), [spec.stored_files[name]])
     return entry
 
 

@@ -12,6 +12,7 @@ from prebake.messages import BAD_RECORD
 from prebake.places import Place
 from prebake.sources import FileRange, Task
 from prebake.store.folder import WORK, Folder
+from prebake.store.images import is_whole
 from prebake.store.sealed import seal, unseal
 from prebake.store.shard import Shard
 
@@ -72,8 +73,7 @@ class Receipts:
             if receipt.host == socket.gethostname() and receipt.stamps != _stamps(task):
                 return None
             built = receipt.units
-            stored = (file for unit in built for file in unit.shard.files())
-            whole = all(files.stat(self._folder.join(file.path)).size == file.size for file in stored)
+            whole = all(is_whole(self._folder, unit.shard) for unit in built)
         except (FileNotFoundError, msgspec.DecodeError):
             return None
         must_stop = self._settings.recipe.on_error == "stop" and any(BAD_RECORD in unit.skips for unit in built)

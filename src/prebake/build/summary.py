@@ -66,6 +66,6 @@ def _repeats(manifest: Manifest) -> str:
 def _unused(manifest: Manifest, output: str) -> str:
     if not (count := len(set(earlier_versions(output)) - {version_of(manifest)})):
         return ""
-    size = format_size(sum(file.size for file in unused_files(output, used_paths([manifest]))))
+    size = format_size(sum(file.size for file in unused_files(output, used_paths(output, [manifest]))))
     versions = "an earlier version" if count == 1 else f"{count:,} earlier versions"
     return f"{size}, kept for {versions}; see prebake clean {files.display(output)} --dry-run"

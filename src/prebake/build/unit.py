@@ -14,8 +14,10 @@ from prebake.build.encode import EncodedUnit, encode_unit
 from prebake.build.plan import BuildSettings
 from prebake.build.receipts import BuiltUnit, Receipts
 from prebake.build.rejects import Rejected
+from prebake.build.watching import watched_companion, write_watch_list
 from prebake.errors import StorageError
 from prebake.recipe.schema import RowSettings, Split
+from prebake.records.images.reading import UnitImages
 from prebake.records.kinds import kind_of
 from prebake.records.recognition import is_fine_tuning, needed_columns
 from prebake.sources import Task, Unit
@@ -23,8 +25,18 @@ from prebake.store import pages
 from prebake.store.checksums import encode_page_checksums
 from prebake.store.companion import CompanionReader, UnitFacts, write_companion
 from prebake.store.folder import Folder
+from prebake.store.images import is_whole
 from prebake.store.manifest import Page
-from prebake.store.shard import Reject, Shard, ShardReader, companion_path, serialize_shard, shard_path, split_counts
+from prebake.store.shard import (
+    Reject,
+    Shard,
+    ShardReader,
+    companion_path,
+    image_count,
+    serialize_shard,
+    shard_path,
+    split_counts,
+)
 from prebake.store.tensors import Serialized
 
 if TYPE_CHECKING:
@@ -88,35 +100,51 @@ class UnitBuilder:
             return self.reuse(source, unit)
         except (FileNotFoundError, StorageError) as error:
             outdated = isinstance(error, StorageError)  # a companion that is there must be replaced
-        encoded = self.encode(source, unit)
+        images = self._images(source)
+        encoded = self.encode(source, unit, images)
         self.check_rejects(unit, encoded.rejects)
+        if images:
+            images.store(self.folder, encoded.documents.images)
         shard, page_checksums, kept, holds_them = self._store_shard(source, unit, encoded)
         tally = encoded.tally
         former = self.serialize(encoded, encoded.rejects).checksum if encoded.rejects != encoded.reject_codes else ""
         facts = UnitFacts(shard, dict(tally.skips), dict(tally.notes), former, page_checksums)
         columns = encoded.documents.columns if holds_them else {}
         key = self._companion_key(source, unit)
-        shard = write_companion(self.folder.url, key, facts, columns, encoded.rejects, outdated)
+        if images:  # the same records give other results with other image files
+            key = identity.key_of(key, shard.checksum, encoded.rejects)
+        shard = write_companion(self.folder.url, key, facts, columns, encoded.rejects, outdated or bool(images))
+        if images:
+            write_watch_list(self.folder, self._watch_key(source, unit), key, images.stamps)
         return replace(_described(shard, unit, facts), engine=tally.engine, disagreed=tally.disagreed, reused=kept)
 
     def reuse(self, source: int, unit: Unit) -> BuiltUnit:
         """The unit as it is stored. Raises FileNotFoundError if it has no companion, and StorageError for damage."""
-        key = self._companion_key(source, unit)
+        has_images = self.settings.recipe.sources[source].images
+        key = (
+            watched_companion(self.folder, self._watch_key(source, unit))
+            if has_images
+            else self._companion_key(source, unit)
+        )
         file = self.folder.open_path(companion_path(key))
         file.verify()
         companion = CompanionReader(file)
-        if not self.folder.is_sound(companion.facts.shard):
+        if not self.folder.is_sound(companion.facts.shard) or (has_images and not self.holds(companion.facts.shard)):
             raise file.damaged("its shard is missing or damaged")
         self.check_rejects(unit, companion.rejects())
         return _described(companion.shard(key), unit, companion.facts)
 
-    def encode(self, source: int, unit: Unit) -> EncodedUnit:
+    def holds(self, shard: Shard) -> bool:
+        """Whether a shard's files and images are all still there."""
+        return is_whole(self.folder, shard)
+
+    def encode(self, source: int, unit: Unit, images: UnitImages | None = None) -> EncodedUnit:
         settings = self.settings.recipe.sources[source]
         if (key := (threading.get_ident(), source)) not in self._encoders:
             from prebake.records.encoder import Encoder
 
             self._encoders[key] = Encoder(self._engine(), settings, self.settings.transforms[source])
-        return encode_unit(self._encoders[key], unit, settings)
+        return encode_unit(self._encoders[key], unit, settings, images or self._images(source))
 
     def check_rejects(self, unit: Unit, rejects: list[Reject]) -> None:
         """Stop at the first of a unit's bad records, unless the recipe skips them."""
@@ -128,7 +156,10 @@ class UnitBuilder:
         return pages.pack_page(self.folder, self.folder.url, shards, split, rows, fine_tuning)
 
     def shard_paths(self, key: str, serialized: Serialized) -> tuple[str, str]:
-        """Where a shard lies, and where it lies instead if an earlier release has put a wrong one there."""
+        """Where a shard lies, and where it lies instead if its unit does not decide its content.
+
+        That is so if it has images, or if an earlier release has put a wrong shard at the first place.
+        """
         return shard_path(key), shard_path(identity.corrected_shard_key(key, serialized.checksum))
 
     def _store_shard(self, source: int, unit: Unit, encoded: EncodedUnit) -> tuple[Shard, str, bool, bool]:
@@ -141,13 +172,16 @@ class UnitBuilder:
         key = identity.shard_key(self.settings.source_keys[source], unit.digest)
         counts = split_counts(encoded.documents, encoded.train_documents)
         serialized = self.serialize(encoded, encoded.reject_codes)
-        for path in self.shard_paths(key, serialized):
+        paths = self.shard_paths(key, serialized)
+        for path in paths[1:] if self.settings.recipe.sources[source].images else paths:
             try:
                 stored = ShardReader(self.folder.open_path(path))
                 stored.file.verify()
             except (FileNotFoundError, StorageError) as error:
                 written = serialized.write(self.folder.url, path, replace=isinstance(error, StorageError))
-                shard = Shard(path, written.size, written.checksum, *counts)
+                shard = Shard(
+                    path, written.size, written.checksum, *counts, images=image_count(encoded.documents.images)
+                )
                 return shard, encode_page_checksums(serialized.data), False, True
             shard = stored.entry(path)
             same = (shard.train, shard.validation) == counts and stored.documents().same_tokens(encoded.documents)
@@ -164,6 +198,14 @@ class UnitBuilder:
     def _companion_key(self, source: int, unit: Unit) -> str:
         ids = [section.beside for section in unit.sections]
         return identity.companion_key(self.settings.reuse_keys[source], unit.digest, ids)
+
+    def _watch_key(self, source: int, unit: Unit) -> str:
+        folders = self.settings.recipe.sources[source].image_folder or [p.url.rpartition("/")[0] for p in unit.places]
+        return identity.key_of(self._companion_key(source, unit), identity.unsigned(folders))
+
+    def _images(self, source: int) -> UnitImages | None:
+        settings = self.settings.recipe.sources[source]
+        return UnitImages(settings) if settings.images else None
 
     def _engine(self) -> "Engine":
         from prebake.tokenizer.engine import SMALL_INPUT, shared_engine

@@ -38,6 +38,8 @@ def _overview(info: dict[str, Any]) -> list[str]:
         "rows": f"{info['rows']:,} of {settings['seq_len']:,} tokens ({settings['packing']})",
         "padding": f"{info['padding']:.2%}",
     }
+    if "images" in info:
+        lines["images"] = f"{info['images']:,} ({info['image_share']:.1%} of the tokens in rows)"
     if "steps" in info:
         lines["steps"] = (
             f"{info['steps']:,} of {info['global_batch_size']:,} rows ({info['steps_per_epoch']:,} an epoch; "

@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
     colour = bool(os.environ.get("FORCE_COLOR") or (sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
     listed, count = [], 0
     for document in side_by_side(documents):
-        pieces, count = decode(tokenizer, document.ids, document.mask), count + 1
+        pieces, count = decode(tokenizer, document.ids, document.mask, document.values), count + 1
         if arguments.json:
             listed.append(json.dumps(_as_json(document, pieces)))
             continue
@@ -96,7 +96,15 @@ def _as_json(document: "Shown", pieces: list[tuple[str, bool]]) -> dict[str, Any
         "origin": document.origin and origin_as_json(document.origin),
         **({} if document.row is None else {"row": document.row}),
         **_verdict(document),
+        **_images(document),
     }
+
+
+def _images(document: "Shown") -> dict[str, Any]:
+    from prebake.documents import IMAGES
+
+    keys, table = ("start", "stop", "width", "height"), document.values.get(IMAGES)
+    return {} if table is None else {"images": [dict(zip(keys, row, strict=False)) for row in table.tolist()]}
 
 
 def _verdict(document: "Shown") -> dict[str, Any]:

@@ -68,6 +68,14 @@ def stat(url: str) -> FileInfo:
     return _system(url).stat(url)
 
 
+def stamp(url: str) -> FileInfo:
+    """The same as `stat`, but where there is no file, the size is -1."""
+    try:
+        return stat(url)
+    except (FileNotFoundError, IsADirectoryError):
+        return FileInfo(url, -1, "")
+
+
 def exists(url: str) -> bool:
     try:
         stat(url)

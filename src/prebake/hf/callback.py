@@ -18,6 +18,7 @@ from prebake.torch.batch import BatchFormat
 from prebake.torch.models import UNPACKED, check_documents_apart, packed_format, warn_of_model
 
 _KEY = "prebake"  # among the callbacks' states in trainer_state.json
+_ONE_PROCESS_EACH = "Start one process for each GPU, with torchrun or accelerate launch."
 
 
 class First(list[TrainerCallback]):
@@ -118,10 +119,14 @@ class Feeder(TrainerCallback):
 
     def _fit_batches(self, model: Any) -> None:
         if self._collator.packed:
-            self._collator.format = packed_format(model, self._train.order.settings.seq_len)
+            self._collator.format = packed_format(
+                model, self._train.order.settings.seq_len, self._collator.format.images
+            )
 
     def _check(self, args: Any, model: Any) -> None:
         self._fit_batches(model)
+        if self._train.order.tokenizer.has_images and args.n_gpu > 1:
+            raise UsageError(f"DataParallel cannot divide a batch's images among GPUs.\n{_ONE_PROCESS_EACH}")
         if self._collator.packed:
             _check_parallelism(self._collator.format, args)
             if self._probe:
@@ -166,8 +171,7 @@ def _check_parallelism(batches: BatchFormat, args: Any) -> None:
     """Refuse the ways of dividing a batch that packed rows do not survive."""
     if (not batches.width or batches.position_grids) and args.n_gpu > 1:
         raise UsageError(
-            "This model takes packed rows in a shape that DataParallel cannot divide among GPUs.\n"
-            "Start one process for each GPU, with torchrun or accelerate launch."
+            f"This model takes packed rows in a shape that DataParallel cannot divide among GPUs.\n{_ONE_PROCESS_EACH}"
         )
     parallelism = getattr(args, "parallelism_config", None)
     if max(getattr(parallelism, "cp_size", 1), getattr(parallelism, "sp_size", 1)) > 1:

@@ -33,7 +33,7 @@ class Partnered(RowSet):
         partners = list(map(self._partner, indices))
         wanted = sorted({*indices, *partners})
         rows = dict(zip(wanted, super()._read(wanted), strict=True))
-        return [Row({**rows[own], _PARTNER: rows[other]}) for own, other in zip(indices, partners, strict=True)]  # type: ignore[dict-item]
+        return [Row({**rows[own], _PARTNER: rows[other]}) for own, other in zip(indices, partners, strict=True)]
 
     def _partner(self, index: int) -> int:
         if index % self.batch_size:

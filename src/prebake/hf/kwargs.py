@@ -16,6 +16,7 @@ from prebake.identity import stated
 from prebake.rows.dataset import Dataset
 from prebake.rows.order import RowOrder, judged_kind
 from prebake.rows.rows import Rows, order_of
+from prebake.torch.images import decoding_threads
 
 _PACKED = "the rows are packed already"
 _ORDERED = "the rows are in their final order already"
@@ -183,6 +184,8 @@ def _check_validation(order: RowOrder, given: Rows) -> None:
 def _correct(args: Any, order: RowOrder) -> None:
     """Change the arguments that would pack, sort or divide the rows again, and warn of those that the user had set."""
     wanted = dict(_ARGUMENTS)
+    if order.tokenizer.has_images and not args.dataloader_num_workers:  # only workers decode while the model runs
+        wanted["dataloader_num_workers"] = (min(2, decoding_threads()), "")
     if hasattr(args, "dataset_kwargs"):  # an SFTConfig
         args.dataset_kwargs = {**(args.dataset_kwargs or {}), "skip_prepare_dataset": True}
     if hasattr(args, "dataset_kwargs") or judged_kind(order):

@@ -117,7 +117,7 @@ class _UnreadRow(Mapping[str, Ints]):
     def __contains__(self, key: object) -> bool:
         return key in Tokens._fields
 
-    def __getitem__(self, key: str) -> Ints:
+    def __getitem__(self, key: str) -> Any:
         if key not in self:
             raise KeyError(key)
         return self._row[key]

@@ -8,6 +8,7 @@ from transformers import AddedToken
 from prebake.records.serving import ServedTokenizer
 from prebake.tokenizer.finding import MAIN
 from prebake.tokenizer.library import LibraryTokenizer
+from prebake.tokenizer.processor import shared_processor
 
 _TEXTS = (
     "Hello, world!",
@@ -65,6 +66,12 @@ def warn_of_tokenizer(served: ServedTokenizer, processing_class: Any) -> None:
     theirs = getattr(processing_class, "tokenizer", processing_class)
     if not hasattr(theirs, "encode"):
         return
+    has_images = served.spec.processor and hasattr(processing_class, "image_processor")
+    if has_images and (names := shared_processor(served.spec).differences(processing_class)):
+        logging.getLogger("prebake").warning(
+            f"The trainer's processor differs from that of the data in {', '.join(names)}. Training follows the data. "
+            "So that a served model sees the same images, call data.save_tokenizer on the saved model's folder."
+        )
     ours = LibraryTokenizer(served.spec.files[MAIN])
     added = dict.fromkeys(
         [*(token.content for token in served.spec.added), *getattr(theirs, "get_added_vocab", dict)()]

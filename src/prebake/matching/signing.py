@@ -55,11 +55,16 @@ def sign_shard(folder: Folder, tokenizer: TokenizerSpec, shard: Shard, near: boo
     documents = ShardReader(folder.open(shard)).documents()
     openings = CompanionReader(folder.open(shard.companion.stored)).column(OPENING) if shard.companion else None
     tokens, offsets = documents.tokens, documents.offsets
-    if openings is not None:
+    if openings is not None or shard.images:
+        openings = np.zeros(len(documents), np.int64) if openings is None else openings
         tokens, offsets = _what_is_said(documents, openings, tokenizer)
     data = tokens.data
-    digests = b"".join(identity.document_digest(data[start:stop]) for start, stop in pairwise(offsets.tolist()))
-    tensors: dict[str, NDArray[Any]] = {"digests": np.frombuffer(digests, np.int64).reshape(-1, 2)}
+    digests = [identity.document_digest(data[start:stop]) for start, stop in pairwise(offsets.tolist())]
+    tokens = tokens.astype(np.uint32) if shard.images else tokens
+    for number, names in documents.image_names().items():  # the same words about another image are no copy
+        digests[number] = identity.document_digest(digests[number] + names)
+        tokens[offsets[number] : offsets[number + 1]] ^= identity.split_lot(names) >> 32
+    tensors: dict[str, NDArray[Any]] = {"digests": np.frombuffer(b"".join(digests), np.int64).reshape(-1, 2)}
     if near:
         tensors["minhash"] = minhash.sign(tokens, offsets)
     serialize(tensors, {}).write(folder.url, signature_path(key), replace=True)

@@ -171,6 +171,8 @@ def _anchored(values: Mapping[str, Any], folder: str) -> dict[str, Any]:
             anchored[key] = [files.absolute(p, folder) if isinstance(p, str | os.PathLike) else p for p in paths]
     if isinstance(lender := values.get("prepared"), str | os.PathLike) and lender:
         anchored["prepared"] = files.join(files.absolute(lender, folder))  # without a slash at its end
+    if isinstance(images := values.get("image_folder"), str | os.PathLike) and images:
+        anchored["image_folder"] = files.absolute(images, folder)
     for key in ("tokenizer", "chat_template"):  # each is a path only if there is such a file
         if isinstance(value := values.get(key), str | os.PathLike) and value:
             path = files.absolute(value, folder)

@@ -11,7 +11,7 @@ from prebake.errors import UsageError
 from prebake.files import with_secrets
 
 Split = Literal["train", "validation"]
-KindName = Literal["text", "rendered", "completion", "alpaca", "chat", "tokens", "preference", "feedback"]
+KindName = Literal["text", "rendered", "completion", "alpaca", "chat", "tokens", "preference", "feedback", "caption"]
 TrainOn = Literal["replies", "last_reply", "each_reply", "everything"]
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "megatron", "npy"]
 Positive = Annotated[int, Meta(ge=1)]
@@ -128,6 +128,9 @@ class Source(Settings, frozen=True, kw_only=True):
     rejected: Annotated[str | None, about("a pair's worse reply: a column or a template", "COLUMN")] = None
     input_ids: Annotated[str | None, about("ready token ids", "COLUMN")] = None
     labels: Annotated[str | None, about("ready labels, -100 where untrained", "COLUMN")] = None
+    images: Annotated[str | None, about("the images, or the messages that hold them", "COLUMN")] = None
+    image_folder: Annotated[str | None, about("where their paths start (the data file's folder)", "PATH")] = None
+    fetch_images: Annotated[bool, about("download images that records give as addresses")] = False
     train_on: Annotated[TrainOn, about("what is trained")] = "replies"
     chat_template: Annotated[str | None, about("a Jinja file, text or name, or another model", "TEMPLATE")] = None
     template_args: Annotated[dict[str, Any], about("variables for the chat template")] = {}
@@ -170,6 +173,7 @@ class Recipe(Settings, frozen=True, kw_only=True):
     rows: RowSettings = RowSettings()
     end_token: Annotated[str | None, about("what ends a document (the tokenizer's own)", "TOKEN")] = None
     add_special_tokens: Annotated[tuple[str, ...], about("tokens to add to the vocabulary", "TOKEN")] = ()
+    processor_args: Annotated[dict[str, Any], about("settings of the vision model's processor")] = {}
     engine: Annotated[Literal["fast", "reference"], about("reference is the tokenizers library alone")] = "fast"
     on_error: Annotated[Literal["stop", "skip"], about("what a bad record does")] = "stop"
     max_bad_records: Annotated[Share | None, about("with --on-error skip, fail above this share")] = None

@@ -16,8 +16,10 @@ SIDES = frozenset(
     | {"non_preferred_output", "chosen", "chosen_response", "response_chosen"}
 )
 PREFERENCES = SIDES | {"kto_tag"}
+IMAGE_COLUMNS = ("images", "image", "image_path", "image_url")  # of several that are filled, the first is used
+IMAGE = "\U0010efffimage\U0010efff"  # marks an image's place in the text of a message
 _MEDIA = {
-    **dict.fromkeys(("image", "images", "image_url", "image_path", "pixel_values"), "images"),
+    **dict.fromkeys((*IMAGE_COLUMNS, "pixel_values"), "images"),
     **dict.fromkeys(("audio", "audios", "input_features"), "audio"),
     **dict.fromkeys(("video", "videos"), "videos"),
 }

@@ -13,10 +13,12 @@ import numpy as np
 from prebake import messages
 from prebake.documents import OPENING, RECORD, DocumentBatch, Tally
 from prebake.errors import BadRecord
+from prebake.images import safe_cuts
 from prebake.order.arrays import Ints, offsets_of
 from prebake.recipe.schema import Source
 from prebake.records.columns import Record
 from prebake.records.framing import Framer, each, holders
+from prebake.records.images.expanding import Expander, ImageReader
 from prebake.records.judging import join_sides, tokenize_sides
 from prebake.records.kinds import kind_of
 from prebake.records.kinds.drafts import Draft, DraftedKind
@@ -43,10 +45,19 @@ class Encoder:
     def _masker(self) -> Masker:
         return Masker(self._engine)
 
-    def encode(self, records: Sequence[Record]) -> tuple[DocumentBatch, Tally]:
-        """The documents, each with the index of its record in the column RECORD, and what became of the others."""
+    @functools.cached_property
+    def _expander(self) -> Expander:
+        return Expander(self._engine)
+
+    def encode(self, records: Sequence[Record], read_images: ImageReader | None = None) -> tuple[DocumentBatch, Tally]:
+        """The documents, each with the index of its record in the column RECORD, and what became of the others.
+
+        A source with images needs `read_images`.
+        """
         tally = Tally(self._engine.name)
         usable, indices = self._sift(records, tally)
+        if usable and read_images:
+            usable, indices = self._expander.expand(usable, indices, read_images, tally)
         if not usable:
             return DocumentBatch(columns={RECORD: indices}), tally
         drafted, judged = isinstance(self._kind, DraftedKind), isinstance(self._kind, JudgedKind)
@@ -112,6 +123,8 @@ class Encoder:
             documents = replace(documents, mask=self._masker(drafts, documents.tokens, documents.lengths))
             if not all(draft.framed for draft in drafts):
                 tally.notes += Counter({messages.NO_END_TOKEN: self._endless(drafts, documents)})
+        if self._source.images:
+            return self._expander.locate(drafts, documents)
         return self._framer.frame(drafts, documents) if drafts else documents
 
     def _endless(self, drafts: list[Draft], documents: DocumentBatch) -> int:
@@ -154,8 +167,10 @@ def _truncated(documents: DocumentBatch, limit: int, tally: Tally) -> DocumentBa
     long = np.flatnonzero(documents.lengths > limit)
     if not len(long):
         return documents
-    emptied = [number for number in long.tolist() if not documents.document(number)[1][:limit].any()]
+    starts = documents.offsets[:-1]
+    lengths = safe_cuts(documents.images, starts + np.minimum(documents.lengths, limit)) - starts
+    emptied = [number for number in long.tolist() if not documents.document(number)[1][: lengths[number]].any()]
     tally.skips += Counter({messages.NOTHING_TRAINED_BEFORE_CUT.format(limit): len(emptied)})
     tally.notes += Counter({messages.CUT.format(limit): len(long) - len(emptied)})
     kept = np.delete(np.arange(len(documents)), emptied)
-    return documents.take(kept, np.minimum(documents.lengths[kept], limit))
+    return documents.take(kept, lengths[kept])

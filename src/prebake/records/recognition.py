@@ -17,6 +17,7 @@ from prebake.recipe.schema import JUDGED_KINDS, TEXT_KEYS, KindName, Source
 from prebake.records import columns
 from prebake.records.columns import Record, fold, quoted_names
 from prebake.records.fields import Field, is_template
+from prebake.records.image_layouts import without_images
 from prebake.records.kinds import GUESSING_ORDER, KINDS, kind_of
 from prebake.records.kinds.base import Candidate
 from prebake.records.kinds.chat import chat_columns
@@ -45,7 +46,8 @@ def recognise(
     for name in TEXT_KEYS:
         if setting := getattr(source, name):
             Field(setting, name, {}, source.max_record_size)  # a mistake in a template is no fault of a record
-    records = list(itertools.islice(_transformed(source, sample, spec, code), _ENOUGH))
+    records = list(itertools.islice(transformed(source, sample, spec, code), _ENOUGH))
+    kinds, records = _apart_from_images(source, kinds, records)
     if not records:  # nothing to go by: take the usual columns, and let the run say what became of the records
         kinds = [min(kinds, key=get_args(KindName).index)]
         records = [{getattr(source, name) or name: "" for name in KINDS[kinds[0]].settings}]
@@ -56,6 +58,14 @@ def recognise(
         raise UsageError(
             f'Source "{source.name}" holds preference data, which trains what follows the prompt.\n'
             f"Leave out train_on: {source.train_on}."
+        )
+    if found.images and found.kind == "text":  # the setting was meant for the recipe's other sources
+        found = replace(found, images=None)
+    if found.images and not kind_of(found).takes_images:
+        raise UsageError(
+            f'Source "{source.name}" holds {found.kind} data with images ("{found.images}"). Images are supported only '
+            "in chats, instructions, prompts with completions, and captions.\n"
+            "Make one of those of its records with a transform. If their text stands alone, drop the images there."
         )
     templates = Templates(found, spec)
     chats = kind_of(found).uses_template(found, records, templates.exist)
@@ -87,9 +97,19 @@ def _allowed_kinds(source: Source) -> list[KindName]:
     return [kind for kind in kinds if kind not in left_out]
 
 
-def _transformed(
+def _apart_from_images(
+    source: Source, kinds: list[KindName], records: list[Record]
+) -> tuple[list[KindName], list[Record]]:
+    """The records without their images, and the kinds that remain: text beside an image is its caption."""
+    apart = [without_images(record, source.images) if source.images else (record, None) for record in records]
+    left_out = "text" if any(listed is not None for _, listed in apart) else "caption"
+    return [kind for kind in kinds if kind != left_out or source.kind], [record for record, _ in apart]
+
+
+def transformed(
     source: Source, sample: Iterable[Record], spec: TokenizerSpec, code: TransformCode | None
 ) -> Iterator[Record]:
+    """What the source's transform makes of these records. It raises only if it fails on them all."""
     if code is None:
         yield from sample
         return
@@ -219,8 +239,12 @@ def describe(source: Source) -> str:
     """What a recognised source holds, in words for its user."""
     kind = kind_of(source)
     named = {name: getattr(source, name) or "" for name in kind.settings}
-    return kind.description_of(source).format_map(
-        {n: "a template" if is_template(s) else f'"{s}"' for n, s in named.items()}
+    images = f', with images in "{source.images}"' if source.images else ""
+    return (
+        kind.description_of(source).format_map(
+            {n: "a template" if is_template(s) else f'"{s}"' for n, s in named.items()}
+        )
+        + images
     )
 
 
@@ -232,6 +256,7 @@ def needed_columns(source: Source) -> frozenset[str] | None:
     named = [setting for name in kind.settings if (setting := getattr(source, name))]
     if any(map(is_template, named)):
         return None
+    named += [source.images] if source.images else []
     watched = () if kind.name == "text" else columns.UNSUPPORTED
     return Columns({*named, *(name.strip() for name in named), *kind.other_columns, *watched}, kind.later_columns)
 

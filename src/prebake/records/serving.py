@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 from prebake import files
 from prebake.errors import UsageError
+from prebake.images import PROCESSOR
 from prebake.records.fields import is_template
 from prebake.store.manifest import TemplateUse, TokenizerEntry
 from prebake.store.tokenizer import read_tokenizer
 from prebake.tokenizer.finding import MAIN, NAMED_TEMPLATES, TokenizerFiles
+from prebake.tokenizer.processor_config import GIVEN, IMAGE_PROCESSOR
 from prebake.tokenizer.spec import TokenizerSpec, load_tokenizer
 
 _KEPT = ("model_max_length", "padding_side", "processor_class")  # of a tokenizer_config.json that is replaced
@@ -37,6 +39,10 @@ class ServedTokenizer(NamedTuple):
         for name, text in self.templates.items():
             path = "chat_template.jinja" if name == "default" else f"{NAMED_TEMPLATES}/{_file_name(name)}.jinja"
             files.write(files.join(folder, path), [text.encode()])
+        if self.spec.processor:
+            settings = {key: value for key, value in json.loads(self.spec.processor).items() if key != GIVEN}
+            _write_settings(folder, PROCESSOR, _read_settings(folder, PROCESSOR) | settings)
+            _write_settings(folder, IMAGE_PROCESSOR, settings["image_processor"])
         self.save_stop_ids(folder)
 
     def save_stop_ids(self, folder: str) -> None:

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from prebake.documents import CHOSEN_TOKENS, LABEL, MARGIN
+from prebake.documents import CHOSEN_TOKENS, IMAGES, LABEL, MARGIN
+from prebake.images import NO_IMAGES, Image
 from prebake.places import Origin
 from prebake.recipe.schema import Split
 from prebake.rows.printing import decode, marked_text, sides, title
 from prebake.rows.stored import StoredDataset
 from prebake.store.drops import kept_documents
+from prebake.store.images import image_files, read_images
 from prebake.store.manifest import SourceEntry, TokenizerEntry
 from prebake.store.origins import ShardOrigins, origins_of
 from prebake.store.shard import ShardReader
@@ -32,6 +34,7 @@ class _Home(NamedTuple):
     origins: ShardOrigins
     number: int  # in that shard
     values: dict[str, Any]  # in the shard's columns
+    shard_path: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,6 +83,14 @@ class Document:
         return bool(self._values[LABEL]) if LABEL in self._values else None
 
     @property
+    def images(self) -> list[Image]:
+        """Its images, which are read when this is asked for."""
+        if (table := self._values.get(IMAGES)) is None:
+            return []
+        home: _Home = vars(self)["_home"]
+        return read_images(home.origins.folder, table, image_files(table, home.shard_path))
+
+    @property
     def _values(self) -> dict[str, Any]:
         return values_of(self)
 
@@ -103,7 +114,8 @@ class Document:
             return str(self.input_ids)
         tokenizer = read_tokenizer(home.origins.folder.url, home.tokenizer)
         return "\n".join(
-            (name and f"{name}: ") + marked_text(decode(tokenizer, self.input_ids[part], self.loss_mask[part]), longest)
+            (name and f"{name}: ")
+            + marked_text(decode(tokenizer, self.input_ids[part], self.loss_mask[part], home.values), longest)
             for name, part in sides(home.values)
         )
 
@@ -116,6 +128,7 @@ class Document:
             and np.array_equal(self.input_ids, other.input_ids)
             and np.array_equal(self.loss_mask, other.loss_mask)
             and (self.label, self.margin) == (other.label, other.margin)
+            and np.array_equal(self._values.get(IMAGES, NO_IMAGES), other._values.get(IMAGES, NO_IMAGES))
         )
 
 
@@ -173,6 +186,6 @@ class DocumentList(Sequence[Document]):
             origins = origins_of(folder, source, index)
             for number in numbers:
                 ids, mask = batch.document(number - numbers[0])
-                home = _Home(tokenizer, origins, number, batch.stored_values(number - numbers[0]))
+                home = _Home(tokenizer, origins, number, batch.stored_values(number - numbers[0]), shard.path)
                 yield Document(ids.astype(np.int64), mask.copy(), source.name, home)
             start += len(numbers)

@@ -16,6 +16,7 @@ from prebake.rows.order import Locator, judged_kind
 from prebake.rows.warnings import SourceFacts, row_warnings, source_warnings
 from prebake.store.manifest import Repeats
 
+_IMAGES = ("images", "image_tokens")  # of those in rows; absent where there is none
 _CUTS = ("cut_documents", "cut_tokens", "dropped_documents", "dropped_tokens", "split_documents")
 
 
@@ -57,6 +58,7 @@ def count_pass(layout: Layout) -> dict[str, int]:
     packed["judged_rows"] = layout.counts["judged_rows"]  # their batches are as long as they need, so have no padding
     if equal_pairs := layout.counts["equal_pairs"]:  # among the dropped documents
         packed["equal_pairs"] = equal_pairs
+    packed |= {name: layout.counts[name] for name in _IMAGES if layout.counts[name]}
     return {**layout.stored, "rows": layout.rows, **packed, **{name: layout.counts[name] for name in _CUTS}}
 
 
@@ -70,6 +72,8 @@ def describe_pass(passes: Iterable[Mapping[str, int]], seq_len: int) -> dict[str
         **{name: counts[name] for name in ("documents", "tokens", "trained_tokens", "rows")},
         "padding": 1 - counts["row_tokens"] / (counts["rows"] * seq_len) if padded else 0.0,
         **{name: counts[name] for name in _CUTS},
+        **{name: counts[name] for name in _IMAGES if counts[name]},
+        **({"image_share": counts["image_tokens"] / counts["row_tokens"]} if counts["images"] else {}),
         **({"equal_pairs": counts["equal_pairs"]} if counts["equal_pairs"] else {}),
     }
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prebake.documents import CHOSEN_TOKENS, LABEL, MARGIN
+from prebake import images
+from prebake.documents import CHOSEN_TOKENS, IMAGES, LABEL, MARGIN
 from prebake.errors import printable
 from prebake.places import Origin
 
@@ -15,10 +16,17 @@ Pieces = list[tuple[str, bool]]  # stretches of text, and whether each is traine
 _TRAINED, _UNTRAINED, _PLAIN = "\x1b[32m", "\x1b[2m", "\x1b[0m"
 
 
-def decode(tokenizer_json: bytes, ids: NDArray[Any], mask: NDArray[np.bool_] | None) -> Pieces:
+def decode(
+    tokenizer_json: bytes, ids: NDArray[Any], mask: NDArray[np.bool_] | None, values: Mapping[str, Any] = {}
+) -> Pieces:
+    """The text of a document. Any images among its stored `values` are named in place of their tokens."""
     from prebake.tokenizer.decoding import marked_pieces  # reading rows must not wait for a tokenizer's import
 
-    return marked_pieces(tokenizer_json, ids, mask)
+    pieces: Pieces = []
+    for text, image in images.alternating(values.get(IMAGES, images.NO_IMAGES), len(ids)):
+        pieces += marked_pieces(tokenizer_json, ids[text], None if mask is None else mask[text])
+        pieces += [] if image is None else [(images.label(image), False)]
+    return pieces
 
 
 def sides(values: Mapping[str, Any]) -> list[tuple[str, slice]]:

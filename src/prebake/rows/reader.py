@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 
 from prebake.documents import LABEL, MARGIN
 from prebake.errors import MissingFile
+from prebake.images import Image, gathered
 from prebake.order.arrays import Ints, offsets_of
 from prebake.places import Origin
 from prebake.rows.layout import Layout
 from prebake.rows.order import Locator, judged_kind
+from prebake.store.images import image_files, read_images
 from prebake.store.shard import ShardReader, token_dtype
 
 T = TypeVar("T")
@@ -86,7 +88,7 @@ class RowReader:
         self._row_offsets: list[int] = offsets[np.searchsorted(row, every_row)].tolist()
 
         # Pairs and feedback have a value beside their tokens, which is found by each row's first segment.
-        self.judged = judged_kind(order)
+        self.judged, self.has_images = judged_kind(order), order.tokenizer.has_images
         self._heads = table[np.searchsorted(row, every_row[:-1]), 1:4].tolist() if self.judged else []
 
         # Segments that lie side by side in a shard are one run, and are read at once.
@@ -148,6 +150,18 @@ class RowReader:
         if self.judged == "feedback":
             return {"label": np.array(values.get(LABEL, [0])[0], np.bool_)}
         return {"margin": np.array(np.nan_to_num(values.get(MARGIN, [0])[0]), np.float32)}
+
+    def images(self, row: int) -> list[Image]:
+        """The images of a row, with their places in it."""
+        tables, stored, done = [], [], 0
+        for layout, shard, start, stop in self._runs[self._first_run[row] : self._first_run[row + 1]].tolist():
+            if layout != _PADDING and (entry := self._layouts[layout].shards[shard]).images:
+                reader = self._opened.get((layout, shard)) or self._open(layout, shard)
+                tables.append(gathered(reader.images, *np.array([[start], [stop], [done]])))
+                stored += image_files(tables[-1], entry.path)
+                folder = self._layouts[layout].folder
+            done += stop - start
+        return read_images(folder, np.concatenate(tables), stored) if stored else []
 
     def _open(self, layout: int, shard: int) -> ShardReader:
         reader = ShardReader(self._layouts[layout].folder.open(self._layouts[layout].shards[shard]))

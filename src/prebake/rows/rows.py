@@ -7,13 +7,12 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from prebake.order.arrays import Ints
 from prebake.places import Origin
 from prebake.rows.order import RowOrder
 from prebake.rows.reader import RowReader, read_ahead, recovering, trace_row
 
 
-class Row(dict[str, Ints]):
+class Row(dict[str, Any]):
     """A row's four arrays. The name of its source is an attribute, so that a model never sees it."""
 
     source: str | None = None
@@ -24,6 +23,7 @@ class Rows:
 
     Each row holds `input_ids`, `labels`, `position_ids` and `seq_lengths`: int64 arrays, without padding.
     A row of pairs holds the chosen side and then the rejected one, and a `margin`. A row of feedback has a `label`.
+    If the dataset has images, each row has a list of its own under `images`.
 
     >>> rows = prebake.open("out").rows(seq_len=1024)
     >>> rows[0]["input_ids"], rows.origins(0)
@@ -126,6 +126,8 @@ def read_row(reader: RowReader, number: int) -> Row:
     row.source = reader.sources[number]
     if reader.judged:
         row.update(reader.verdict(number))
+    if reader.has_images:
+        row["images"] = reader.images(number)
     return row
 
 

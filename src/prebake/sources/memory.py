@@ -7,12 +7,14 @@ values of a column one type: 1 would turn into 1.0 beside 1.5, and an object wou
 import datetime
 import decimal
 import json
+import os
 import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from prebake import pictures
 from prebake.errors import DataError, UsageError
 from prebake.files import Chunk
 
@@ -133,8 +135,17 @@ def _as_json(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | uuid.UUID):
         return str(value)
+    if is_a(value, "PIL.Image", "Image"):
+        return pictures.data_url(pictures.encode(value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if isinstance(value, bytes):
-        return value.decode()
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            if not pictures.is_image(value):
+                raise
+            return pictures.data_url(value)
     raise TypeError(f"it is a {type(value).__name__}")
 
 

@@ -33,7 +33,7 @@ def read_units(task: Task, source: Source, columns: frozenset[str] | None, unit_
     sections: list[Section] = []
     unchecked: dict[FileInfo, None] = {}
     size = reported = passed = position = 0
-    left = task.limit
+    left, unit_size = task.limit, max(1, unit_size // task.scale)
     fetched = _fetch_group(task, source)
     for span in task.ranges:
         unchecked |= (own := dict.fromkeys(filter(None, (span.file, span.index))))
@@ -49,23 +49,23 @@ def read_units(task: Task, source: Source, columns: frozenset[str] | None, unit_
                     break
                 if size >= unit_size or section.data.endswith(OVERSIZE):  # refuse at once, not after skipping it
                     for_each(check_unchanged, unchecked)
-                    yield Unit(sections, position - reported)
+                    yield Unit(sections, position - reported, task.scale)
                     sections, size, reported, unchecked = [], 0, position, dict(own)
         if left == 0:
             break
         passed += span.stop - span.start
     for_each(check_unchanged, unchecked)
     if sections:
-        yield Unit(sections, max(position, task.size) - reported)
+        yield Unit(sections, max(position, task.size) - reported, task.scale)
 
 
 def extent(task: Task, source: Source) -> int:
-    """About how many bytes of records the task holds. Reads at most a file's head or its footer."""
+    """About how many bytes of records the task holds, times its scale. Reads at most a file's head or its footer."""
     if len(task.ranges) == 1 and task.limit is None:
         with reading(task.ranges[0].file):
-            return _extent(task.ranges[0], source)
+            return task.scale * _extent(task.ranges[0], source)
     size = sum(_expanded(span.file) for span in task.ranges)
-    return size if task.limit is None else min(size, task.limit * _RECORD_SIZE)
+    return task.scale * (size if task.limit is None else min(size, task.limit * _RECORD_SIZE))
 
 
 def lines_before(file_url: str, start: int) -> int:

@@ -9,6 +9,8 @@ from prebake.recipe.schema import Source
 from prebake.sources.id_files import indices_of, is_array
 from prebake.sources.names import base_name, label_of
 
+# A record that names an image file stands for far more bytes than its own. Shards and streams' orders depend on this.
+IMAGE_SCALE = 64
 _MOST_FILES = 4096  # in a task: opening a file takes time, however small it is
 
 
@@ -33,6 +35,7 @@ class Task(msgspec.Struct, frozen=True, gc=False):
     source: int = 0  # its number in the recipe
     limit: int | None = None  # stop after this many records
     units: int | None = None  # stop after this many units
+    scale: int = 1  # what a byte of its records counts for, in units and in a stream's pools
 
     @property
     def size(self) -> int:

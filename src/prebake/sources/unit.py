@@ -94,10 +94,10 @@ class Parsed(NamedTuple):
 class Unit:
     """The sections that become one shard. It is cheap to make and to pickle, since nothing is parsed until asked."""
 
-    def __init__(self, sections: list[Section], progress: int) -> None:
+    def __init__(self, sections: list[Section], progress: int, scale: int = 1) -> None:
         self.sections = sections
         self.places = tuple(section.place for section in sections)
-        self.size = sum(section.stop - section.start for section in sections)
+        self.size = scale * sum(section.stop - section.start for section in sections)
         self.progress = progress  # stored bytes consumed for it
         self.notes: Counter[str] = Counter()
 

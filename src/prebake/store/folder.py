@@ -19,6 +19,7 @@ SHARDS = "shards"
 COMPANIONS = "companions"
 ORIGINS = "origins"
 DROPS = "drops"
+IMAGES = "images"
 LAYOUTS = "layouts"
 TOKENIZERS = "tokenizers"
 WORK = ".prebake"  # stamps, receipts and leases: no part of the dataset

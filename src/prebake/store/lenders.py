@@ -23,10 +23,10 @@ def borrowed_name(name: str, lender: str) -> str:
 
 
 def lender_of(path: str) -> tuple[str, str] | None:
-    """The lender's address and the path there, if this path of a shard or a companion is a borrowed one."""
-    if "%2F" not in path or path.count("/") != 2:
+    """The lender's address and the path there, if this path of a stored file is a borrowed one."""
+    if "%2F" not in path or path.count("/") < 2:
         return None
-    folder, lender, name = path.split("/")
+    folder, lender, name = path.split("/", 2)
     return unquote(lender), f"{folder}/{name}"
 
 

@@ -9,6 +9,7 @@ import msgspec
 from prebake import files
 from prebake.errors import StorageError
 from prebake.identity import canonical, checksum_of, stated_json
+from prebake.images import PROCESSOR
 from prebake.recipe.schema import RowSettings
 from prebake.store.folder import MANIFEST
 from prebake.store.lazy_shards import LazyShards
@@ -75,10 +76,15 @@ class TokenizerEntry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     template_uses: list[TemplateUse] = []  # not stored: `used_by` takes them from the recipe
     leaky_model: str = ""  # the type of the model beside it, if plain packed batches would leak in that
 
+    @property
+    def has_images(self) -> bool:
+        """Whether some source was read with images. Only then is the model's processor stored with its tokenizer."""
+        return PROCESSOR in self.files
+
     def used_by(self, recipe: Mapping[str, Any]) -> "TokenizerEntry":
         """This entry with the chat templates of a recipe, given as a manifest holds it."""
         sources = recipe.get("sources", ())
-        chats = [source for source in sources if source.get("kind") not in _KINDS_WITHOUT_TEMPLATE]
+        chats = [s for s in sources if s.get("kind") not in _KINDS_WITHOUT_TEMPLATE or s.get("images")]
         # A transform, or whoever made the files, may have rendered the chats with the template that the recipe names.
         rendered = [s for s in sources if s.get("chat_template") and (s.get("transform") or s["kind"] != "completion")]
         return msgspec.structs.replace(self, template_uses=msgspec.convert(chats or rendered, list[TemplateUse]))
@@ -96,8 +102,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """The datasets whose shards this one borrows."""
         return list(dict.fromkeys(lender for source in self.sources for lender in source.lenders or ()))
 
+    def shards(self) -> Iterator[Shard]:
+        return (shard for source in self.sources for shard in source.shards)
+
     def stored(self) -> Iterator[Stored]:
-        """Every file of the dataset but the tokenizer's."""
+        """Every file of the dataset but the tokenizer's and the images."""
         for source in self.sources:
             for shard in source.shards:
                 yield from shard.files()
@@ -131,6 +140,7 @@ def _misread_by_first_release(manifest: Manifest) -> Iterator[bool]:
     yield bool(manifest.lenders())
     yield manifest.rows.overlong == "cut_at_reply"
     yield bool(manifest.rows.stages)
+    yield manifest.tokenizer.has_images
 
 
 def encode_manifest(manifest: Manifest) -> bytes:

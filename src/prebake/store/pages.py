@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prebake import files, identity
+from prebake import files, identity, images
 from prebake.documents import CHOSEN_TOKENS, SHARED_TOKENS
 from prebake.errors import DataError, StorageError, UsageError
 from prebake.order import packing, spans
-from prebake.order.arrays import Ints, offsets_of
+from prebake.order.arrays import Ints, offsets_of, run_of
 from prebake.recipe.schema import RowSettings, Split
 from prebake.store.drops import dropped_documents
 from prebake.store.folder import LAYOUTS, Folder
@@ -163,6 +163,11 @@ class _Block:
         self._first = offsets_of(self.length)
         columns = [reader.columns(some) for reader, some in zip(opened, numbers, strict=True)]
         self.columns = {name: np.concatenate([each[name] for each in columns]) for name in columns[0]}
+        self.images = images.NO_IMAGES  # with places among the block's tokens
+        if any(shard.images for shard in shards):
+            places = offsets_of([edges[-1] - edges[0] for edges in offsets])
+            parts = enumerate(zip(opened, offsets, strict=True))
+            self.images = np.concatenate([images.gathered(r.images, e[:1], e[-1:], places[[n]]) for n, (r, e) in parts])
         self._trained_before: Ints | None = None
         if any(reader.masked for reader in opened):
             masks = [reader.mask(int(e[0]), int(e[-1])) for reader, e in zip(opened, offsets, strict=True)]
@@ -194,6 +199,18 @@ class _Block:
         ends = np.stack((first + start, first + stop))
         trained: Ints = np.diff(ends if self._trained_before is None else self._trained_before[ends], axis=0)[0]
         return trained
+
+    def before_images(self, documents: Ints, cuts: Ints | int) -> Ints:
+        """Where to cut these documents: as asked, or else before the image that stands there."""
+        return images.safe_cuts(self.images, self._first[documents] + cuts) - self._first[documents]
+
+    def images_in(self, documents: Ints, start: Ints, length: Ints) -> Ints:
+        """The table of the images in these segments."""
+        return images.gathered(self.images, first := self._first[documents] + start, first + length, first)
+
+    def with_images_above(self, tokens: int) -> Ints:
+        """The documents that hold an image of more than so many tokens."""
+        return run_of(self._first, self.images[images.lengths(self.images) > tokens, images.START])
 
     def end_of_reply(self, document: int, limit: int) -> int:
         """The end of the last run of trained tokens that lies whole in the first `limit` of a longer document, or 0."""
@@ -240,6 +257,9 @@ def _pack_block(
         "dropped_tokens": lost[dropped].sum(),
         "split_documents": np.count_nonzero(kept) - np.count_nonzero(np.bincount(document[length == kept[document]])),
     }
+    if len(block.images):
+        packed = images.lengths(block.images_in(document, start, length))
+        counts |= {"images": len(packed), "image_tokens": packed.sum()}
     if judged:
         counts |= {"split_documents": 0, "judged_rows": len(edges) - 1}
         if settings.overlong == "cut":  # a pair whose prompt alone fills the row is not called equal
@@ -250,12 +270,33 @@ def _pack_block(
 
 def _arranged(block: _Block, kept: Ints, settings: RowSettings) -> packing.Segments:
     owners, starts, lengths = block.pieces(kept)
+    if len(block.images):
+        owners, starts, lengths = _split_between_images(block, owners, starts, lengths, settings)
     if settings.packing == "concat":
         packed = packing.concat(lengths, settings.seq_len, settings.stride or settings.seq_len)
     else:
         pack = packing.best_fit if settings.packing == "best_fit" else packing.one_per_row
         packed = pack(lengths, settings.seq_len)
     return packed._replace(document=owners[packed.document], start=starts[packed.document] + packed.start)
+
+
+def _split_between_images(
+    block: _Block, owners: Ints, starts: Ints, lengths: Ints, settings: RowSettings
+) -> tuple[Ints, Ints, Ints]:
+    """The same pieces, with those longer than a row divided where no image stands."""
+    if settings.packing == "concat":
+        raise UsageError(
+            "packing: concat ends a row anywhere, also inside an image.\n"
+            "Set packing to best_fit or none. Either tokenizes nothing again."
+        )
+    done = []
+    while len(owners):
+        size = block.before_images(owners, starts + np.minimum(lengths, settings.seq_len)) - starts
+        done.append(np.stack((owners, starts, size)))
+        owners, starts, lengths = np.stack((owners, starts + size, lengths - size))[:, lengths > size]
+    pieces = np.concatenate([np.zeros((3, 0), np.int64), *done], axis=1)
+    owners, starts, lengths = pieces[:, np.lexsort((pieces[1], pieces[0]))]
+    return owners, starts, lengths
 
 
 def _one_example_per_row(block: _Block, settings: RowSettings) -> tuple[Ints, packing.Segments]:
@@ -286,14 +327,16 @@ def _one_example_per_row(block: _Block, settings: RowSettings) -> tuple[Ints, pa
 def _kept_lengths(block: _Block, seq_len: int, overlong: str) -> Ints:
     """How much of each document goes into rows."""
     long = np.flatnonzero(block.length > seq_len)
+    kept: Ints = block.length.copy()
     if overlong == "split" or not len(long):
-        return block.length
+        kept[block.with_images_above(seq_len)] = 0
+        return kept
     if overlong == "error":
         longest = int(block.length.argmax())
         raise Overlong(*block.locate(longest), int(block.length[longest]), seq_len)
-    kept: Ints = block.length.copy()
     if overlong == "cut_at_reply":
         kept[long] = [block.end_of_reply(document, seq_len) for document in long.tolist()]
     else:
-        kept[long] = np.where(block.trained(long, 1, seq_len) > 0, seq_len, 0) if overlong == "cut" else 0
+        cuts = block.before_images(long, seq_len)
+        kept[long] = np.where(block.trained(long, 1, cuts) > 0, cuts, 0) if overlong == "cut" else 0
     return kept

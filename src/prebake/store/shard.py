@@ -1,5 +1,6 @@
 """A shard: the documents of one unit, train split first. No other module knows the names of its tensors."""
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from prebake.documents import STORED_COLUMNS, DocumentBatch
+from prebake.images import NO_IMAGES, between
 from prebake.order.arrays import Ints
 from prebake.recipe.schema import Split
 from prebake.store.checksums import PAGE
@@ -54,6 +56,7 @@ class Shard(Stored, frozen=True, gc=False):
     validation: Counts = Counts()
     companion: CompanionEntry | None = None  # release 0.1 wrote none
     drops: DropsEntry | msgspec.UnsetType = msgspec.UNSET
+    images: int | msgspec.UnsetType = msgspec.UNSET  # how many its documents hold, if any
 
     def counts(self, split: Split) -> Counts:
         """Of all that the shard stores for a split."""
@@ -80,7 +83,7 @@ class Shard(Stored, frozen=True, gc=False):
         return self.companion.stored if self.companion else None
 
     def files(self) -> list[Stored]:
-        """The shard, its companion and its drop list."""
+        """The shard, its companion and its drop list. store/images.py finds its images."""
         return [self, *([self.companion.stored] if self.companion else ()), *([self.drops] if self.drops else ())]
 
     @property
@@ -115,6 +118,11 @@ def companion_path(key: str) -> str:
     return f"{COMPANIONS}/{key}.safetensors"
 
 
+def image_count(table: Ints) -> int | msgspec.UnsetType:
+    """For a shard's entry, which says nothing of images unless it has some."""
+    return len(table) or msgspec.UNSET
+
+
 def split_counts(documents: DocumentBatch, train_documents: int) -> tuple[Counts, Counts]:
     """The counts of the first so many documents, and of the others."""
 
@@ -137,6 +145,8 @@ def serialize_shard(
     tensors |= documents.stored_columns()
     if documents.mask is not None:
         tensors["loss_mask"] = np.packbits(documents.mask, bitorder="little")
+    if len(documents.images):
+        tensors["images"] = documents.images
     if rejects:
         tensors["rejects"] = json_tensor(rejects)
     train, validation = split_counts(documents, train_documents)
@@ -156,14 +166,20 @@ class ShardReader:
     def entry(self, path: str) -> Shard:
         """The shard as a manifest would list it under this path, without a companion."""
         train, validation = (Counts(*self.file.metadata[split]) for split in ("train", "validation"))
-        return Shard(path, self.file.size, self.file.checksum, train, validation)
+        return Shard(path, self.file.size, self.file.checksum, train, validation, images=image_count(self.images))
+
+    @functools.cached_property
+    def images(self) -> Ints:
+        """The table of all its images."""
+        return self.file.read("images") if "images" in self.file.tensors else NO_IMAGES
 
     def documents(self, numbers: range | None = None) -> DocumentBatch:
         """Consecutive documents, or all of them."""
         offsets = self.offsets(numbers)
         start, stop = int(offsets[0]), int(offsets[-1])
         mask = self.mask(start, stop) if self.masked else None
-        return DocumentBatch(self.tokens(start, stop), offsets - start, mask, columns=self.columns(numbers))
+        images = between(self.images, start, stop) if len(self.images) else NO_IMAGES
+        return DocumentBatch(self.tokens(start, stop), offsets - start, mask, None, self.columns(numbers), images)
 
     def columns(self, numbers: range | None = None) -> dict[str, NDArray[Any]]:
         """What is stored beside these documents. Only pairs and feedback have anything."""

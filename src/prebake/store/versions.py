@@ -8,7 +8,18 @@ from prebake import files
 from prebake.errors import StorageError, UsageError
 from prebake.files import FileInfo
 from prebake.files.addresses import is_web
-from prebake.store.folder import MANIFEST, MATCHING, RECORDS, SIGNATURES, TENSOR_FOLDERS, TOKENIZERS, WORK, Folder
+from prebake.store.folder import (
+    IMAGES,
+    MANIFEST,
+    MATCHING,
+    RECORDS,
+    SIGNATURES,
+    TENSOR_FOLDERS,
+    TOKENIZERS,
+    WORK,
+    Folder,
+)
+from prebake.store.images import images_of
 from prebake.store.lenders import lender_of, withdrawn
 from prebake.store.manifest import Manifest, SourceEntry, read_manifest, sealed_version
 
@@ -19,6 +30,7 @@ _LISTING = f"{WORK}/versions.txt"  # for readers on a web server, which lists no
 # Only names that prebake gives: whatever else somebody has put here stays.
 _OURS = re.compile(
     rf"({'|'.join(TENSOR_FOLDERS)})/[0-9a-f]{{32}}\.(safetensors|rows)|{TOKENIZERS}/[0-9a-f]+/.+"
+    rf"|{IMAGES}/[0-9a-f]{{2}}/[0-9a-f]{{32}}"
     rf"|{VERSIONS}/{_VERSION}\.json|({SIGNATURES}|{MATCHING})/.+"
     rf"|{RECORDS}/[0-9a-f]{{32}}\.\w+|.*{re.escape(files.TEMPORARY)}"
 )
@@ -79,11 +91,13 @@ def check_lenders(folder: Folder, sources: Iterable[SourceEntry]) -> None:
                     raise withdrawn(*lent) from None
 
 
-def used_paths(manifests: Iterable[Manifest]) -> set[str]:
-    """The files that these manifests list."""
+def used_paths(root: str, manifests: Iterable[Manifest]) -> set[str]:
+    """The files that these manifests of the dataset at `root` need."""
     used: set[str] = set()
     for manifest in manifests:
         used.update(stored.path for stored in manifest.stored())
+        own = (shard for shard in manifest.shards() if not lender_of(shard.path))
+        used.update(image.path for image in images_of(Folder(root), own))
         used.update(f"{manifest.tokenizer.folder}/{name}" for name in manifest.tokenizer.files)
         for source in manifest.recipe.get("sources", ()):  # `verify --retokenize` and origins need its records
             paths = (*source.get("paths", ()), *source.get("validation_paths", ()))

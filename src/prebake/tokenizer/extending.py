@@ -18,4 +18,4 @@ def with_special_tokens(spec: TokenizerSpec, tokens: Sequence[str]) -> Tokenizer
         added.append({"id": known.get(token, size), "content": token, "special": True, **flags})
         size += token not in known
     changed = json.dumps({**json.loads(spec.files[MAIN]), "added_tokens": added}, ensure_ascii=False).encode()
-    return TokenizerFiles(spec.name, {**spec.files, MAIN: changed})
+    return TokenizerFiles(spec.name, {**spec.stored_files, MAIN: changed})

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from prebake import files
 from prebake.errors import StorageError, UsageError
+from prebake.images import PROCESSOR
+from prebake.tokenizer.processor_config import IMAGE_PROCESSOR
 
 MAIN = "tokenizer.json"
 NAMED_TEMPLATES = "additional_chat_templates"
@@ -23,6 +25,7 @@ _NAMES = (
     "generation_config.json",
     "config.json",
 )
+_VISION_NAMES = (PROCESSOR, IMAGE_PROCESSOR)
 _CONVERT = "Make one with transformers: AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER)."
 
 
@@ -64,7 +67,11 @@ def _from_path(url: str) -> dict[str, bytes]:
         folder = url
     named = [] if files.is_remote(url) else files.names(files.join(folder, NAMED_TEMPLATES))
     found = {}
-    for name in (*_NAMES, *(f"{NAMED_TEMPLATES}/{name}" for name in sorted(named) if name.endswith(".jinja"))):
+    for name in (
+        *_NAMES,
+        *_VISION_NAMES,
+        *(f"{NAMED_TEMPLATES}/{name}" for name in sorted(named) if name.endswith(".jinja")),
+    ):
         with contextlib.suppress(FileNotFoundError):
             found[name] = files.read(files.join(folder, name))
     if MAIN not in found:
@@ -73,6 +80,8 @@ def _from_path(url: str) -> dict[str, bytes]:
 
 
 def _from_object(tokenizer: Any) -> tuple[str, dict[str, bytes]]:
+    if hasattr(tokenizer, "image_processor"):
+        return _from_processor(tokenizer)
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     compiled = type(backend).__name__ == "CompiledTokenizer"  # of tokenizers 1.0; it gives its JSON only to pickle
     if not compiled and not hasattr(backend, "to_str"):
@@ -87,6 +96,14 @@ def _from_object(tokenizer: Any) -> tuple[str, dict[str, bytes]]:
     config["chat_template"] = getattr(tokenizer, "chat_template", None)
     found = {MAIN: json.dumps(main, ensure_ascii=False).encode(), "tokenizer_config.json": json.dumps(config).encode()}
     return getattr(tokenizer, "name_or_path", None) or type(tokenizer).__name__, found
+
+
+def _from_processor(processor: Any) -> tuple[str, dict[str, bytes]]:
+    name, found = _from_object(processor.tokenizer)
+    config = json.loads(found["tokenizer_config.json"])
+    config["chat_template"] = processor.chat_template or config["chat_template"]
+    settings = {"tokenizer_config.json": json.dumps(config), PROCESSOR: processor.to_json_string()}
+    return name, found | {file: text.encode() for file, text in settings.items()}
 
 
 def _hub_cache() -> Path:
@@ -106,11 +123,17 @@ def _from_hub(repository: str, revision: str) -> dict[str, bytes]:
     snapshot = cache / "snapshots" / commit
     if not (snapshot / MAIN).is_file():
         snapshot = _download_main(repository, revision)
+    found = _from_snapshot(repository, snapshot, _NAMES)
+    sees = b'"vision_config"' in found.get("config.json", b"")
+    return found | _from_snapshot(repository, snapshot, _VISION_NAMES if sees else ())
+
+
+def _from_snapshot(repository: str, snapshot: Path, names: tuple[str, ...]) -> dict[str, bytes]:
     absent = snapshot.parents[1] / ".no_exist" / snapshot.name
-    unknown = [name for name in _NAMES if not (snapshot / name).is_file() and not (absent / name).exists()]
+    unknown = [name for name in names if not (snapshot / name).is_file() and not (absent / name).exists()]
     if unknown:
         _download_others(repository, snapshot.name, unknown, absent)
-    return {name: (snapshot / name).read_bytes() for name in _NAMES if (snapshot / name).is_file()}
+    return {name: (snapshot / name).read_bytes() for name in names if (snapshot / name).is_file()}
 
 
 def _download(repository: str, revision: str, name: str) -> Path:

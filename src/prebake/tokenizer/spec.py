@@ -7,10 +7,12 @@ import msgspec
 
 from prebake import identity
 from prebake.errors import UsageError
+from prebake.images import PROCESSOR
 from prebake.tokenizer.added import tokens_added_elsewhere, with_entries
 from prebake.tokenizer.finding import MAIN, NAMED_TEMPLATES, read_files
 from prebake.tokenizer.formats import in_first_format
 from prebake.tokenizer.models import has_position_grids, is_recurrent
+from prebake.tokenizer.processor_config import gather_processor
 
 _END = "prebake_document_end"  # where a stored tokenizer keeps an end token that is not its eos_token
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -44,6 +46,16 @@ class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
     unknown_id: int | None
     add_bos_token: bool | None = None  # what tokenizer_config.json says; tokenizer.json decides
     leaky_model: str = ""  # the type of the model in config.json, if plain packed batches would leak in it
+    processor: bytes = b""  # the settings of a vision model's processor; `key` and `files` leave them out
+
+    @property
+    def key_with_processor(self) -> str:
+        return identity.key_of(self.key, self.processor.decode()) if self.processor else self.key
+
+    @property
+    def stored_files(self) -> dict[str, bytes]:
+        """The files of a dataset's copy."""
+        return self.files | {PROCESSOR: self.processor} if self.processor else self.files
 
     @property
     def trailing(self) -> tuple[int, ...]:
@@ -168,6 +180,9 @@ def _gather(name: str, found: dict[str, bytes], end_token: str | None, former: b
         unknown_id=ids.get(main.model.unk_token) if main.model.unk_token else main.model.unk_id,
         add_bos_token=bool(config["add_bos_token"]) if config.get("add_bos_token") is not None else None,
         leaky_model=str(model.get("model_type")) if is_recurrent(model) or has_position_grids(model) else "",
+        processor=gather_processor(
+            _settings(found, "processor_config"), _settings(found, "preprocessor_config"), config
+        ),
     )
 
 

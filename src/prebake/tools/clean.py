@@ -9,6 +9,7 @@ import msgspec
 from prebake import files
 from prebake.build.once import folder_lease
 from prebake.build.receipts import RECEIPTS, read_receipt
+from prebake.build.watching import forget_watch_lists
 from prebake.errors import PrebakeError
 from prebake.files import FileInfo
 from prebake.store.manifest import read_manifest
@@ -37,7 +38,7 @@ def clean(output: str, keep: Sequence[str] = (), *, dry_run: bool = False) -> Un
                     )
                 held.callback(lease.release)
         present = read_manifest(output)
-        used = used_paths([present, *(read_version(output, version) for version in keep)])
+        used = used_paths(output, [present, *(read_version(output, version) for version in keep)])
         used.update(map(version_path, keep))
         versions = [version for version in earlier_versions(output) if version not in (*keep, present.checksum)]
         unused = Unused(versions, list(unused_files(output, used)))
@@ -50,9 +51,13 @@ def _remove(output: str, unused: Unused, used: set[str]) -> None:
     # What lists a file goes before the file, so that a kill leaves no version that opens and cannot be read.
     for version in unused.versions:
         files.remove(files.join(output, version_path(version)))
+    companions = set(used)
     for receipt in files.walk(files.join(output, RECEIPTS)):
-        if not _lists_only(receipt.url, used):
+        if _lists_only(receipt.url, used):
+            companions.update(file.path for unit in read_receipt(receipt.url).units for file in unit.shard.files())
+        else:
             files.remove(receipt.url)
+    forget_watch_lists(output, companions)
     for file in unused.files:
         files.remove(file.url)
 

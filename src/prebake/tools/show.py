@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prebake.documents import CHOSEN_TOKENS, LABEL, MARGIN
+from prebake.documents import CHOSEN_TOKENS, IMAGES, LABEL, MARGIN
 from prebake.errors import UsageError
+from prebake.images import between
 from prebake.order.arrays import offsets_of, run_of
 from prebake.places import Origin
 from prebake.rows.documents import Document, values_of
@@ -89,5 +90,8 @@ def in_rows(rows: Rows, positions: range) -> Iterator[Shown]:
             values = {LABEL: bool(row["label"])}
         for origin, length in traced:
             ids, labels = (row[key][start : start + length] for key in ("input_ids", "labels"))
+            if "images" in row:
+                table = np.array([(i.start, i.stop, i.width, i.height) for i in row["images"]], np.int64).reshape(-1, 4)
+                values = {IMAGES: between(table, start, start + length)}
             yield Shown(str(row.source), ids, labels != IGNORE, origin, row=position, values=values)
             start += length

@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 
 import msgspec
 import numpy as np
@@ -18,6 +19,7 @@ from prebake.errors import DataError, StorageError
 from prebake.recipe.schema import Recipe
 from prebake.sources import Task, Unit
 from prebake.store.folder import Folder
+from prebake.store.images import images_of, read_image
 from prebake.store.manifest import Manifest
 from prebake.store.shard import Shard, ShardReader
 from prebake.store.tensors import Stored
@@ -31,15 +33,17 @@ def verify_files(url: str, manifest: Manifest) -> None:
     """Read every byte, and name every file that is damaged or missing."""
     folder = Folder(url)
 
-    def fault(stored: Stored) -> str | None:
+    def fault(stored: Stored, is_image: bool = False) -> str | None:
         try:
-            folder.open(stored).verify()
+            read_image(folder, stored) if is_image else folder.open(stored).verify()
         except StorageError as error:
             return str(error).partition("\n")[0]
         return None
 
     with ThreadPoolExecutor(8) as threads:
         faults = list(filter(None, threads.map(fault, manifest.stored())))
+        sound = (shard for shard in manifest.shards() if shard.images and not (faults and fault(shard)))
+        faults += filter(None, threads.map(fault, dict.fromkeys(images_of(folder, sound)), repeat(True)))
     for name in faulty_tokenizer_files(url, manifest.tokenizer):
         faults.append(f"{files.display(folder.join(manifest.tokenizer.folder, name))} is damaged or missing.")
     if faults:

@@ -11,6 +11,7 @@ from prebake.errors import UsageError
 from prebake.order.arrays import Ints, offsets_of
 from prebake.rows.reader import IGNORE, Tokens
 from prebake.rows.rows import Rows, sides_of
+from prebake.torch.images import ImageFields, Placed
 
 
 class Batch(dict[str, Any]):
@@ -56,6 +57,7 @@ class BatchFormat:
     position_grids: bool = False  # positions four times: plain, and as time, height and width
     shift_labels: bool = False
     judged: str | None = None  # the kind of the rows, if they are pairs or feedback
+    images: ImageFields | None = None  # if the dataset has any
 
     def make(self, tokens: Tokens) -> Batch:
         shape = (-1, self.width) if self.width else (1, -1)
@@ -67,7 +69,8 @@ class BatchFormat:
             position_ids=positions.repeat(4, 1, 1) if self.position_grids else positions,
             use_cache=False,
         )
-        if not self.width:
+        # A vision tower may be handed these too, beside its own. Flash attention then goes by the positions.
+        if not self.width and (self.seq_idx or not self.images):
             batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.from_numpy(offsets_of(tokens.seq_lengths)).int()
             batch["max_length_q"] = batch["max_length_k"] = int(tokens.seq_lengths.max())
         if self.seq_idx:
@@ -78,13 +81,35 @@ class BatchFormat:
         """A batch of rows as `Rows` gives them."""
         if self.judged:
             return self._collate_judged(rows, pad_id)
+        if self.images:
+            return self.images.complete(self.collate_undecoded(rows, pad_id))
+        return self.collate_tokens(rows, pad_id)
+
+    def collate_undecoded(self, rows: Sequence[Mapping[str, Any]], pad_id: int) -> Batch:
+        """A batch of rows with images, for `images` to complete."""
+        assert self.images
+        if any("images" not in row for row in rows):
+            raise _stripped("images")
+        filled = self.images.filled(rows)
+        lengths = [len(row["input_ids"]) for row in filled]
+        width = self.width and max(self.width, *lengths)
+        batch = replace(self, width=width).collate_tokens(filled, pad_id)
+        starts = offsets_of([width or length for length in lengths]).tolist()
+        batch["images"] = [
+            Placed(start + image.start, image.image if isinstance(image, Placed) else image)
+            for start, row in zip(starts, filled, strict=False)
+            for image in row["images"]
+        ]
+        batch.sources = [getattr(row, "source", None) for row in rows]
+        batch.tokens = sum(len(row["input_ids"]) for row in rows)
+        return batch
+
+    def collate_tokens(self, rows: Sequence[Mapping[str, Any]], pad_id: int) -> Batch:
+        """The fields that come from the rows' tokens."""
         parts: list[tuple[Any, Any, Any]] = []
         for row in rows:
             if missing := [key for key in ("input_ids", "labels", "position_ids") if key not in row]:
-                raise UsageError(
-                    f"A row reached the collator without its {missing[0]}.\n"
-                    "Pass rows on whole; with a transformers Trainer, set remove_unused_columns=False."
-                )
+                raise _stripped(missing[0])
             parts.append((row["input_ids"], row["labels"], row["position_ids"]))
             if self.width and (gap := self.width - len(row["input_ids"])):
                 if gap < 0:
@@ -112,6 +137,13 @@ class BatchFormat:
         name = "margin" if paired else "label"
         setattr(batch, name, torch.from_numpy(np.array([row[name] for row in rows])))
         return batch
+
+
+def _stripped(key: str) -> UsageError:
+    return UsageError(
+        f"A row reached the collator without its {key}.\n"
+        "Pass rows on whole; with a transformers Trainer, set remove_unused_columns=False."
+    )
 
 
 def shifted_labels(labels: Ints) -> Ints:

@@ -21,6 +21,8 @@ from prebake.torch.models import choose_format
 from prebake.torch.prefetch import prefetched
 from prebake.torch.ranks import find_rank
 
+_FINISHED_IMAGE_BATCHES = 2  # at most, since each may take gigabytes
+
 
 class Loader:
     """One rank's batches of `rows`, in an order that does not depend on the number of ranks.
@@ -100,7 +102,8 @@ class Loader:
         while not self._ended:
             run, place = self._run, self._place
             batches = self._batches(run, *place, torch.cuda.current_device() if self._pin else None)
-            with closing(prefetched(batches, self._prefetch) if self._prefetch else batches) as ahead:
+            depth = min(self._prefetch, _FINISHED_IMAGE_BATCHES) if self._format.images else self._prefetch
+            with closing(prefetched(batches, depth) if depth else batches) as ahead:
                 for batch in ahead:
                     place = self._place = (place[0] + 1, 0) if batch.ends_step else (place[0], place[1] + 1)
                     yield batch
@@ -183,7 +186,8 @@ class Loader:
         """From batch `skip` of `step` to the end."""
         while True:
             try:
-                for batch in self._planned_batches(run, step, skip):
+                batches, images = self._planned_batches(run, step, skip), self._format.images
+                for batch in images.completed(batches, self._prefetch) if images else batches:
                     if device is not None:
                         with torch.cuda.device(device):  # or this thread would open a context on the first GPU
                             batch = batch.pin_memory()
@@ -220,13 +224,14 @@ class Loader:
                 reader = RowReader(
                     order,
                     positions[first * micro : (first + per_plan) * micro],
-                    pad=bool(self._format.width) and not self._format.judged,
+                    pad=bool(self._format.width) and not (self._format.judged or self._format.images),
                 )
                 for number in range(first, min(first + per_plan, len(batch_counts))):
                     row = (number - first) * micro
-                    if reader.judged:
+                    if reader.judged or reader.has_images:
                         rows = [read_row(reader, each) for each in range(row, row + micro)]
-                        batch = self._format.collate(rows, order.tokenizer.pad_id)
+                        collate = self._format.collate if reader.judged else self._format.collate_undecoded
+                        batch = collate(rows, order.tokenizer.pad_id)
                     else:
                         batch = self._format.make(reader.read(row, row + micro))
                     batch.sources = reader.sources[row : row + micro]

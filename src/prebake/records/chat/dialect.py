@@ -11,6 +11,7 @@ from prebake.errors import BadRecord, UsageError, printable
 from prebake.records.chat.layouts import REASONING_KEYS
 from prebake.records.chat.messages import Message
 from prebake.records.chat.values import excerpt, parse_json
+from prebake.records.columns import IMAGE
 
 if TYPE_CHECKING:
     from prebake.records.chat.environment import CompiledTemplate
@@ -107,6 +108,17 @@ class Dialect:
             return self.render(chat, None, documents=[{"title": NAME, "text": VALUE}]) != self._try(chat, None)
         except BadRecord:
             return True  # it wants them in another form
+
+    @functools.cached_property
+    def _takes_images(self) -> bool:
+        """Whether the template writes a placeholder for an image among the parts. If not, it gets text with marks."""
+
+        def text(*parts: Message) -> str:
+            question = {"role": "user", "content": [*parts, {"type": "text", "text": QUESTION}]}
+            return self._try([question, say("assistant", ANSWER)], None)
+
+        with_image = text({"type": "image"})
+        return self._parts or (QUESTION in with_image and "'image'" not in with_image and with_image != text())
 
     def _learn_content(self) -> None:
         chat = [say("user", QUESTION), say("assistant", ANSWER)]
@@ -228,6 +240,11 @@ class Dialect:
             message.update(dict.fromkeys(REASONING_KEYS, message["reasoning"]))
         if "tool_calls" in message and not message["content"]:
             message["content"] = self._no_content
+        elif isinstance(message["content"], list):
+            pass
+        elif IMAGE in message["content"] and self._takes_images:
+            texts = [[{"type": "text", "text": text}] * bool(text) for text in message["content"].split(IMAGE)]
+            message["content"] = texts[0] + [part for text in texts[1:] for part in ({"type": "image"}, *text)]
         elif self._parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message

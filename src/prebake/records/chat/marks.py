@@ -12,6 +12,7 @@ from typing import Literal
 from prebake.records.chat.markers import Span
 from prebake.records.chat.messages import Message
 from prebake.records.chat.values import map_strings
+from prebake.records.columns import IMAGE
 
 PieceKind = Literal["content", "reasoning", "name", "argument", "blank"]
 Piece = tuple[int, PieceKind]  # a marked string: the index of its message, and what it is there
@@ -85,6 +86,8 @@ class Marks:
         return call | {"function": function}
 
     def mark(self, text: str, index: int, kind: PieceKind) -> str:
+        if IMAGE in text:  # a mark beside an image would become a part of its own, which a template may notice
+            return IMAGE.join(self.mark(part, index, kind) if part.strip() else part for part in text.split(IMAGE))
         core = text.strip()
         start = 0 if len(core) == len(text) else text.find(core)
         if self._exemption:

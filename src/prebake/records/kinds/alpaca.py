@@ -21,6 +21,7 @@ class Alpaca(DraftedKind):
     other_columns = ("input", "context", *columns.SYSTEM, "history", "tools", "functions")
     later_columns = (*columns.LATER_CHAT_COLUMNS, *columns.REASONING)
     description = "Alpaca instructions in {prompt} and replies in {completion}"
+    takes_images = True
     revision = 1
 
     @classmethod
@@ -30,7 +31,7 @@ class Alpaca(DraftedKind):
 
     @classmethod
     def uses_template(cls, source: Source, records: Sequence[Record], has_template: bool) -> bool:
-        return has_template
+        return has_template or bool(source.images)
 
     @functools.cached_property
     def _extras(self) -> list[str]:

@@ -49,6 +49,7 @@ class Kind(Generic[T]):
     other_columns: ClassVar[tuple[str, ...]] = ()  # read whenever a record has them, and part of each shard's name
     later_columns: ClassVar[tuple[str, ...]] = ()  # read too, but no part of it: add new ones here
     description: ClassVar[str]  # for the user, with each of the settings in braces
+    takes_images: ClassVar[bool] = False
     # Raise it when a result is corrected or a note is added. Stored shards are then checked, and replaced if wrong.
     revision: ClassVar[int] = 0
 

@@ -19,6 +19,7 @@ class Chat(DraftedKind):
     other_columns = columns.CHAT_COLUMNS
     later_columns = columns.LATER_CHAT_COLUMNS
     description = "chats in {messages}"
+    takes_images = True
     revision = 1
 
     @classmethod

@@ -18,6 +18,7 @@ class Completion(DraftedKind):
     other_columns = columns.CHAT_COLUMNS
     later_columns = (*columns.LATER_CHAT_COLUMNS, *columns.REASONING)
     description = "prompts in {prompt} and completions in {completion}"
+    takes_images = True
     revision = 1
 
     @classmethod
@@ -37,7 +38,7 @@ class Completion(DraftedKind):
     def uses_template(cls, source: Source, records: Sequence[Record], has_template: bool) -> bool:
         names = (source.prompt or "", source.completion or "")
         holds = sides.as_messages if source.rejected else holds_messages
-        return any(holds(optional(record, name)) for record in records for name in names)
+        return bool(source.images) or any(holds(optional(record, name)) for record in records for name in names)
 
     def draft(self, record: Record) -> Draft | str:
         first, second = self.fields["prompt"], self.fields["completion"]
@@ -47,7 +48,10 @@ class Completion(DraftedKind):
             asked, answered = sides.as_messages(asked) or asked, sides.as_messages(answered) or answered
             if holds_messages(answered) and sides.is_whole_chat(answered):
                 asked, [answered] = sides.divide_chats(asked if holds_messages(asked) else [], [answered])
-        if holds_messages(asked) or holds_messages(answered):
+        if self.source.images and not holds_messages(answered):  # only a chat template says where an image goes
+            reply = second.text(record, str)
+            answered = None if is_empty(reply) else [{"role": "assistant", "content": reply}]
+        if holds_messages(asked) or holds_messages(answered) or self.source.images:
             if columns.is_blank(answered):
                 return messages.EMPTY_COMPLETION
             if not holds_messages(asked):

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prebake import messages
+from prebake.errors import BadRecord
 from prebake.records import columns
-from prebake.records.columns import Record
+from prebake.records.columns import IMAGE, Record
 from prebake.records.fields import Field
+from prebake.records.image_layouts import Reference, mark_images, references, without_images
 from prebake.records.kinds.base import Kind
 from prebake.records.templates import Templates
 
@@ -31,17 +33,28 @@ class Draft(NamedTuple):
     framed: bool = True  # gets the tokenizer's leading and end tokens
     literal: bool = False  # holds spellings of special tokens that stay text; see specials.py
     opening: int = 0  # the characters of a chat before its first turn, or with each_reply before the trained one
+    images: tuple[Any, ...] = ()  # one for each placeholder in the text; see images/expanding.py
 
 
 def is_empty(text: str) -> bool:
     return not text or text.isspace()
 
 
+def _first_text(content: str) -> str:
+    """A message's text as a template would print it, up to any image in its midst."""
+    return next(filter(None, map(str.strip, content.split(IMAGE))), "")
+
+
+def _images_in(chat: "Chat", images: list[Reference]) -> tuple[Reference, ...]:
+    """Those of a record's images that stand in its chat, or in this beginning of it."""
+    return tuple(images[: sum(message["content"].count(IMAGE) for message in chat.messages)]) if images else ()
+
+
 def _opening(chat: "Chat", text: str) -> int:
     """Where the first turn's content stands in a rendered chat, or 0 if the template has changed it."""
     start = 0
     for message in chat.messages:
-        content = message["content"].strip()
+        content = _first_text(message["content"])
         place = text.find(content, start)
         if message["role"] not in ("system", "developer"):
             return max(place, start)
@@ -53,7 +66,7 @@ def _last_question(chat: "Chat", turn: "Rendered") -> int:
     """Where a trained turn begins. Were the turns before it compared too, a long chat would duplicate itself."""
     questions = (message["content"] for message in reversed(chat.messages) if message["role"] == "user")
     reply = turn.spans[0][0]
-    place = turn.text.rfind(next(questions, "").strip(), 0, reply)
+    place = turn.text.rfind(_first_text(next(questions, "")), 0, reply)
     return reply if place < 0 else place
 
 
@@ -62,6 +75,7 @@ class DraftedKind(Kind[Draft]):
 
     spells_tokens = False  # whether its text is meant to spell special tokens
     spelled = False  # whether the present record does
+    listed_images: Sequence[Reference] = ()  # those in the present record's column of images
     _notes: tuple[str, ...] = ()
     _earlier_turns: Sequence[Draft] = ()  # with each_reply, the present record's drafts before the one of its last turn
 
@@ -71,6 +85,9 @@ class DraftedKind(Kind[Draft]):
     def __call__(self, record: Record, notes: Counter[str]) -> Draft | str:
         self.spelled = False
         self._notes = _NO_NOTES
+        if self.source.images:
+            record, listed = without_images(record, self.source.images)
+            self.listed_images = references(listed)
         if self.is_fine_tuning(self.source):
             columns.refuse_unsupported(record, verdicts=True, one_side=bool(self.source.rejected))
         draft = self.draft(record)
@@ -147,14 +164,24 @@ class DraftedKind(Kind[Draft]):
 
     def render(self, entries: Any, record: Record, system: Any = None) -> Draft | str:
         """The draft of a list of messages, with what the record holds for the chat beside it."""
+        images: list[Reference] = []
+        if self.source.images and isinstance(entries, list):
+            entries, images = mark_images(entries, list(self.listed_images), self.keeps_spellings)
         chat, template = self._read_chat(entries, record, system, self.templates)
+        if images:
+            chat = chat._replace(plain=False)
+            if any(IMAGE in message["content"] for message in chat.messages if message["role"] == "assistant"):
+                raise BadRecord("a reply holds an image", "Move it to a user's message")
         self.note_unused(record, _LABEL)
         self.spelled = self.specials.spelled_in("\0".join(chat.strings()))  # no special token holds a NUL
         protect = self.specials.protect if self.spelled and self.keeps_spellings else None
         if self.source.train_on == "each_reply":
             turns = [(said, turn) for said, turn in template.render_each_turn(chat, protect) if turn.spans]
             self._notes += (*chat.notes, *dict.fromkeys(code for _, turn in turns for code in turn.notes))
-            drafts = [Draft(turn.text, turn.spans, False, False, _last_question(said, turn)) for said, turn in turns]
+            drafts = [
+                Draft(turn.text, turn.spans, False, False, _last_question(said, turn), _images_in(said, images))
+                for said, turn in turns
+            ]
             self._earlier_turns = drafts[:-1]
             return drafts[-1] if drafts else messages.NO_REPLY
         text, spans, notes = template.render(chat, self.source.train_on, protect)
@@ -162,6 +189,8 @@ class DraftedKind(Kind[Draft]):
         if not spans:
             return messages.NO_REPLY
         if self.source.train_on != "everything":
-            return Draft(text, spans, False, False, _opening(chat, text))
+            return Draft(text, spans, False, False, _opening(chat, text), tuple(images))
         self._notes = tuple(code for code in self._notes if code != messages.MARKED_AS_TRAINED)
-        return Draft(text, None if spans == [(0, len(text))] else spans, False, False, _opening(chat, text))
+        return Draft(
+            text, None if spans == [(0, len(text))] else spans, False, False, _opening(chat, text), tuple(images)
+        )

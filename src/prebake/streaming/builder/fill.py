@@ -3,17 +3,19 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from prebake import files
 from prebake.build.plan import Plan
 from prebake.build.queue import TaskQueue
 from prebake.build.receipts import BuiltUnit
 from prebake.build.rejects import Rejected, explain
-from prebake.errors import DataError
+from prebake.errors import DataError, MissingFile
 from prebake.records.recognition import is_fine_tuning
+from prebake.store.images import images_of
+from prebake.store.tensors import Stored
 from prebake.streaming.builder.sharing import Offers
 from prebake.streaming.builder.space import Space
 from prebake.streaming.builder.walk import InputWalk, Step
@@ -89,8 +91,14 @@ class PoolBuilder:
 
         It counts as needed now, so a second try keeps it.
         """
-        stored = (file for units in built.values() for unit in units for file in unit.shard.files())
-        return not all(files.exists(self._queue.builder.folder.join(file.path)) for file in stored)
+        return not all(self._queue.builder.holds(unit.shard) for units in built.values() for unit in units)
+
+    def _files(self, units: list[BuiltUnit]) -> list[Stored]:
+        stored = [file for unit in units for file in unit.shard.files()]
+        for unit in units:
+            with suppress(MissingFile):  # `_lost_any` will notice
+                stored += images_of(self._queue.builder.folder, [unit.shard])
+        return stored
 
     def _share(self, walk: InputWalk, stream: Stream, name: PoolName, space: Space | None) -> None:
         """Build the pool's short tasks together with the other machines that read this cache, for the walk to find."""
@@ -109,7 +117,7 @@ class PoolBuilder:
                 for _, units in self._queue.draw(self._plan.tasks, unbuilt, claims):
                     self._report("the shards that several machines build")
                     if space:
-                        space.keep(file for unit in units for file in unit.shard.files())
+                        space.keep(self._files(units))
 
     def _build(
         self, walk: InputWalk, stream: Stream, name: PoolName, space: Space | None
@@ -132,7 +140,7 @@ class PoolBuilder:
             units = result if isinstance(result := future.result(), list) else [result]
             done.append((step.place, step.task.source, units))
             if space:
-                space.keep(file for unit in units for file in unit.shard.files())
+                space.keep(self._files(units))
             self._note_growth(step.task.source, units, stream.unit_size)
 
         for step in walk.steps(stream.pool_size(name.strand, name.number)):
@@ -154,7 +162,8 @@ class PoolBuilder:
 
     def _note_growth(self, source: int, units: list[BuiltUnit], unit_size: int) -> None:
         if size := sum(unit.size for unit in units):
-            growth = min(sum(file.size for unit in units for file in unit.shard.files()) / size, 4.0)
+            growth = sum(file.size for file in self._files(units)) / size
+            growth = growth if any(unit.shard.images for unit in units) else min(growth, 4.0)
             if source not in self._measured:
                 self._growth[source] = growth
             if size >= unit_size // 4:

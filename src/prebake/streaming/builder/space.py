@@ -8,12 +8,13 @@ from prebake import files
 from prebake.build.receipts import RECEIPTS
 from prebake.errors import UsageError
 from prebake.recipe.values import format_size
-from prebake.store.folder import MANIFEST, TENSOR_FOLDERS
+from prebake.store.folder import IMAGES, MANIFEST, TENSOR_FOLDERS
 from prebake.store.manifest import read_manifest
 from prebake.store.tensors import Stored
+from prebake.store.versions import used_paths
 from prebake.streaming.protocol.pools import POOLS
 
-_EVICTABLE = tuple(f"{folder}/" for folder in (*TENSOR_FOLDERS, RECEIPTS, POOLS))
+_EVICTABLE = tuple(f"{folder}/" for folder in (*TENSOR_FOLDERS, IMAGES, RECEIPTS, POOLS))
 _SLACK = 64 * 1024  # for the ledger, receipts and other small files
 
 
@@ -34,7 +35,7 @@ class Space:
         self._needed, self._held = set(needed), set(held)
         self._finished = MANIFEST in self._sizes
         if self._finished:  # somebody's dataset, which a stream must not take apart
-            self._needed.update(stored.path for stored in read_manifest(cache).stored())
+            self._needed.update(used_paths(cache, [read_manifest(cache)]))
         evictable = (path for path in self._sizes if path.startswith(_EVICTABLE))
         self._next_out = sorted(evictable, key=lambda path: (path in self._held, ages[path]), reverse=True)
 

@@ -14,6 +14,7 @@ from prebake.recipe.schema import Recipe
 from prebake.rows.info import count_pass
 from prebake.rows.layout import Layout
 from prebake.store.folder import REJECTS, Folder
+from prebake.store.images import images_of
 from prebake.store.origins import write_origins
 from prebake.store.pages import group_pages, naming_records, pack_page
 from prebake.streaming.protocol.ledger import CachedLedger, LedgerLine
@@ -50,6 +51,7 @@ class PoolPacker:
         units, folder = [unit for unit in units if unit.shard.train.documents], copy.copy(self._folder)
         origins = write_origins(Folder(self._cache), (unit.places for unit in units))
         packed = PoolSource(source, self._recipe.sources[source].name, [unit.shard for unit in units], origins, [])
+        packed.images.extend(images_of(folder, packed.shards))
         with naming_records(folder, packed):
             for page in group_pages(packed.shards, "train", stream.settings):
                 packed.pages.append(

@@ -98,9 +98,10 @@ class PoolSource(msgspec.Struct, frozen=True):
     shards: list[Shard]
     origins: Stored
     pages: list[Page]
+    images: list[Stored] = []
 
     def files(self) -> list[Stored]:
-        return [*(file for shard in self.shards for file in shard.files()), self.origins, *self.pages]
+        return [*(file for shard in self.shards for file in shard.files()), self.origins, *self.pages, *self.images]
 
 
 class Pool(msgspec.Struct, frozen=True):

@@ -1,5 +1,6 @@
 """The inputs and the plan of a stream, which a reader needs in order to start a builder."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -40,7 +41,10 @@ class BuilderSupply:
         # A tokenizer object has no other files, so its key has never changed.
         self._given = given if isinstance(given.tokenizer, str | os.PathLike) else None
         self.key = _key(plan)
-        self.recipe = replace(inputs.recipe, tokenizer=files.join(cache, TOKENIZERS, inputs.tokenizer.key))
+        self.recipe = replace(
+            inputs.recipe, tokenizer=files.join(cache, TOKENIZERS, plan.settings.tokenizer.key_with_processor)
+        )
+        self._image_changes = inputs.image_changes
         self.kinds: list[tuple[str, bool]] = [
             (source.kind or "text", is_fine_tuning(source)) for source in plan.settings.recipe.sources
         ]
@@ -55,6 +59,7 @@ class BuilderSupply:
     def planned(self) -> tuple[Inputs, Plan]:
         if self._planned is None:
             inputs = find_inputs(self.recipe, list_without(self.recipe, self.cache, self._left_out))
+            inputs = dataclasses.replace(inputs, image_changes=self._image_changes)
             plan = make_plan(inputs)
             if _key(plan) != self.key:
                 raise DataError(

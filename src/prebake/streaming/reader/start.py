@@ -55,7 +55,7 @@ def _open(
     stream = stream_of(recipe, supply.key)
     if split == "train" and limit is not None:
         _check_limit(limit, stream, plan)
-    tokenizer = store_tokenizer(cache, inputs.tokenizer).used_by(stated(plan.settings.recipe))
+    tokenizer = store_tokenizer(cache, plan.settings.tokenizer).used_by(stated(plan.settings.recipe))
     if split == "validation":
         return held_out_order(supply, recipe.rows.num_rows)
     if is_first_rank():
@@ -108,7 +108,7 @@ def _check_limit(limit: int, stream: Stream, plan: Plan) -> None:
     """Refuse now what would fail hours later. A shard is about as large as its input; the builder checks exactly."""
     sizes: Counter[int] = Counter()
     for task in plan.tasks:
-        sizes[task.source] += task.size
+        sizes[task.source] += task.size * task.scale
     one = following = 0  # a pool of every strand, and the largest that comes after one
     for number, strand in enumerate(stream.strands):
         whole = sum(sizes[source] for source in strand.sources)

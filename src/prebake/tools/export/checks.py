@@ -22,6 +22,11 @@ def check_format(sources: Sequence[SourceEntry], to: str, drop_masks: bool, orig
         raise UsageError("Only Parquet has a place for origins.\nPass --to parquet, or leave out --origins.")
     if origins and not all(entry.origins for entry in sources):
         raise UsageError(NO_ORIGINS)
+    if pictured := next((entry.name for entry in sources if any(shard.images for shard in entry.shards)), None):
+        raise UsageError(
+            f'Source "{pictured}" has images, for which no format of export has a place.\n'
+            "Train on it with prebake's Loader or a transformers Trainer, or export another source with --source."
+        )
     if sources[0].kind in JUDGED_KINDS and (drop_masks or to not in ("parquet", "datasets")):
         raise UsageError(
             f"This is {sources[0].kind} data, which only Parquet and datasets can hold, and only with its masks.\n"

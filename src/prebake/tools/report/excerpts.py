@@ -6,12 +6,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prebake.order.arrays import offsets_of, run_of
+from prebake import images, pictures
+from prebake.errors import UsageError
+from prebake.order.arrays import Ints, offsets_of, run_of
 from prebake.places import without_folder
 from prebake.recipe.schema import Split
 from prebake.rows.printing import sides
 from prebake.store.drops import kept_documents
 from prebake.store.folder import Folder
+from prebake.store.images import image_files, read_image
 from prebake.store.origins import origins_of
 from prebake.store.shard import Shard, ShardReader
 from prebake.tokenizer.decoding import marked_pieces
@@ -20,13 +23,15 @@ from prebake.tools.report.sample import Sample, evenly
 _PAGE_TOKENS = 24_000  # shared by all sources, down to one short excerpt each
 _MOST_DOCUMENTS = 3
 _MOST_TOKENS, _FEWEST_TOKENS = 400, 80  # of one document
+_MOST_THUMBNAILS, _THUMBNAIL_SIDE = 4, 160  # of one document, and in pixels
 _AROUND_EDGE = 10  # tokens on either side, at least
 _CHARACTERS_PER_TOKEN = 12  # far above prose; a token of blanks or dashes can hold hundreds
 
 
 class Piece(NamedTuple):
     text: str
-    kind: Literal["trained", "untrained", "gap"]
+    kind: Literal["trained", "untrained", "gap", "image"]
+    thumbnail: str = ""  # of an image, as an address that holds it
 
 
 class Excerpt(NamedTuple):
@@ -61,9 +66,22 @@ def excerpts(folder: Folder, tokenizer: bytes, sample: Sample, sources: int) -> 
         for name, part in parts:
             tokens = range(start, stop)[part]
             mask = reader.mask(tokens.start, tokens.stop)
-            pieces = list(_pieces(tokenizer, reader, tokens.start, mask, max(room // len(parts), _FEWEST_TOKENS)))
+            table, pieces = images.between(reader.images, tokens.start, tokens.stop), list[Piece]()
+            each = max(room // (len(parts) + len(table)), _FEWEST_TOKENS)
+            for shown, (text, image) in enumerate(images.alternating(table, len(mask))):
+                pieces += _pieces(tokenizer, reader, tokens.start + text.start, mask[text], each)
+                if image is not None:
+                    thumbnail = _thumbnail(folder, shards[place], image) if shown < _MOST_THUMBNAILS else ""
+                    pieces.append(Piece(images.label(image), "image", thumbnail))
             found.append(Excerpt(split, len(mask), int(mask.sum()), pieces, named, name))
     return found
+
+
+def _thumbnail(folder: Folder, shard: Shard, image: Ints) -> str:
+    try:
+        return pictures.thumbnail(read_image(folder, *image_files(image[None], shard.path)), _THUMBNAIL_SIDE)
+    except UsageError:  # Pillow is not installed, and the image's name must do
+        return ""
 
 
 def _windows(mask: NDArray[np.bool_], room: int) -> list[tuple[int, int]]:

@@ -1,0 +1,96 @@
+"""The bytes of an image file: their size from the header, and their pixels. Pillow is imported when first needed."""
+
+import base64
+import io
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from prebake.errors import require
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MOST_PIXELS = 89_478_485  # above this, Pillow warns of a decompression bomb at every step of training
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"GIF8", b"BM", b"II*\0", b"MM\0*")
+_ORIENTATION = 0x0112
+_SIDEWAYS = (5, 6, 7, 8)
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+
+
+class UnusableImage(Exception):
+    """Its text follows the words "the image", and is a frozen code: see messages.py."""
+
+    def __init__(self, cause: str, way_out: str = "Replace it, or remove the record") -> None:
+        super().__init__(cause)
+        self.way_out = way_out
+
+
+def measure(data: bytes) -> tuple[int, int]:
+    """The width and height of an image once it is upright. JPEG, PNG and WebP files are checked without decoding."""
+    pil = require("PIL.Image", "vision")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = pil.open(io.BytesIO(data), formats=FORMATS)
+            if image.width * image.height > MOST_PIXELS:
+                raise pil.DecompressionBombError
+            return _upright_size(image, data)
+    except UnusableImage:
+        raise
+    except pil.DecompressionBombError:
+        raise UnusableImage(f"has more than {MOST_PIXELS:,} pixels", "Scale it down") from None
+    except Exception as error:  # each of Pillow's readers fails in its own way
+        if isinstance(error, pil.UnidentifiedImageError) and not is_image(data):
+            raise UnusableImage("is not a JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF file", "Convert it") from None
+        raise UnusableImage("is cut short or damaged") from None
+
+
+def _upright_size(image: Any, data: bytes) -> tuple[int, int]:
+    if image.format in ("JPEG", "MPO"):
+        if data.find(b"\xff\xd9", image.fp.tell()) < 0:  # the header has been read, and with it any thumbnail
+            raise UnusableImage("is cut short or damaged")
+    elif image.format == "PNG" and not any(key in data for key in (b"eXIf", b"Raw profile type", b"tiff:Orientation")):
+        image.verify()
+        return int(image.width), int(image.height)  # asked for a rotation, Pillow would decode the whole file
+    elif image.format != "WEBP":
+        return decode(data).size
+    width, height = image.size
+    return (height, width) if image.getexif().get(_ORIENTATION) in _SIDEWAYS else (width, height)
+
+
+def decode(data: bytes) -> "Image":
+    """An image's first frame, turned as its EXIF data asks."""
+    image: Image = require("PIL.Image", "vision").open(io.BytesIO(data), formats=FORMATS)
+    require("PIL.ImageOps", "vision").exif_transpose(image, in_place=True)
+    return image
+
+
+def is_image(data: bytes) -> bool:
+    """Whether these bytes begin as an image file does."""
+    return data.startswith(_SIGNATURES) or data[4:12] == b"ftypavif"
+
+
+def encode(image: Any) -> bytes:
+    """A Pillow image's own file. Once it has been decoded it may have been changed, so it then becomes a PNG file."""
+    if getattr(image, "tile", None) and image.fp and image.format in (*FORMATS, "MPO") and not image.tell():
+        position = image.fp.tell()
+        image.fp.seek(0)
+        data: bytes = image.fp.read()
+        image.fp.seek(position)
+        return data
+    file = io.BytesIO()
+    (image if image.mode in _PNG_MODES else image.convert("RGB")).save(file, "PNG", exif=image.getexif() or None)
+    return file.getvalue()
+
+
+def data_url(data: bytes) -> str:
+    return "data:image;base64," + base64.b64encode(data).decode()
+
+
+def thumbnail(data: bytes, side: int) -> str:
+    """A small copy, as an address that a page can show."""
+    image, file = decode(data).convert("RGBA"), io.BytesIO()
+    image.thumbnail((side, side))
+    image.save(file, "WEBP")
+    return "data:image/webp;base64," + base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,166 @@
+"""Where records keep their images: in a column, on a message or in a part of its content.
+
+An image's place in a message becomes the mark IMAGE in its text. The chat's dialect makes a part of it again.
+"""
+
+import os
+import sys
+from typing import Any
+
+from prebake import files, pictures
+from prebake.errors import BadRecord
+from prebake.records import columns
+from prebake.records.columns import IMAGE, Record, as_list, holds_messages, is_blank
+
+Reference = str | bytes  # a path, an address or base64 text, or the bytes of a file
+
+_TAG = "<image>"  # how LLaVA's and LLaMA-Factory's files mark an image's place
+_PART_TYPES = ("image", "image_url", "input_image")
+_GEMINI_PARTS = ("inline_data", "inlinedata")
+_CONTENT_KEYS = ("content", "value", "text", "parts")
+_HOLDERS = ("bytes", "data", "base64", "image", "image_url", "url", "path", "source", *_GEMINI_PARTS)
+_BASE64_STARTS = ("data:", "/9j/", "iVBORw0K", "R0lGOD", "UklGR")  # the last four are JPEG, PNG, GIF and WebP
+_MISMATCH = "the number of images is not that of their placeholders"
+
+
+def column_with_images(record: Record) -> str | None:
+    """The column that holds a record's images. That is the one with its messages, if they hold them themselves."""
+    spelled = columns.spellings(record)
+    listing = (spelled[name] for name in columns.IMAGE_COLUMNS if name in spelled)
+    chats = (name for name, value in record.items() if holds_messages(chat := as_list(value)) and _has_images(chat))
+    return next((name for name in listing if not is_blank(record[name])), None) or next(chats, None)
+
+
+def without_images(record: Record, column: str) -> tuple[Record, Any]:
+    """The record without its columns of images, and what the first of those holds. `column` is the source's."""
+    spelled = columns.spellings(record)
+    keys = [spelled[name] for name in (columns.fold(column), *columns.IMAGE_COLUMNS) if name in spelled]
+    keys = [key for key in keys if not holds_messages(as_list(record[key]))]
+    listed = next((record[key] for key in keys if not is_blank(record[key])), None)
+    return {key: value for key, value in record.items() if key not in keys}, listed
+
+
+def references(value: Any) -> list[Reference]:
+    """The images in a value that holds none, one, or a list of them."""
+    listed = None if _is_pil(value) else as_list(value)
+    return [found for one in ([value] if listed is None else listed) if (found := _reference(one))]
+
+
+def mark_images(entries: list[Any], listed: list[Reference], tags_are_text: bool) -> tuple[list[Any], list[Reference]]:
+    """Messages with IMAGE wherever an image belongs, and those images in order.
+
+    Placeholders take the `listed` images in turn. If there is none, the images go before the first question, as in TRL.
+    With `tags_are_text`, the text <image> is a placeholder only if nothing else is one.
+    """
+    if not tags_are_text or (listed and not _has_images(entries)):
+        marked, places = _marked(entries, _TAG)
+    else:
+        marked, places = _marked(entries, None)
+    bare = [place for place in places if not isinstance(place, str | bytes)]
+    if listed and not places and (first := next(filter(_is_question, marked), None)):
+        _put_first(first, len(listed))
+        return marked, listed
+    if len(bare) != len(listed) and (bare or len(places) != len(listed)):  # some files name each image in both ways
+        names = "".join(f", {describe(one)}" for one in listed[:3]) + ", and more" * (len(listed) > 3)
+        raise BadRecord(
+            f"{_MISMATCH}: the messages have {len(bare)}, and the record lists {len(listed)}{names}",
+            f"Give each image one placeholder. If {_TAG} is meant as text, pass --special-tokens text",
+            _MISMATCH,
+        )
+    in_turn = iter([listed[n] for n in bare] if set(bare) == set(range(len(listed))) else listed)  # type: ignore[index]
+    return marked, [place if isinstance(place, str | bytes) else next(in_turn) for place in places]
+
+
+def is_inline(reference: Reference) -> bool:
+    """Whether this is the image itself, and not the name of its file."""
+    return isinstance(reference, bytes) or (reference.startswith(_BASE64_STARTS) and "." not in reference[-6:])
+
+
+def describe(reference: Reference) -> str:
+    """An image as a message names it before its file is found."""
+    return "one held in the record" if is_inline(reference) else f'"{files.redact(str(reference))[:200]}"'
+
+
+def _marked(entries: list[Any], tag: str | None) -> tuple[list[Any], list[Reference | int | None]]:
+    """Copies of the messages, and for each place its image, or its index among the listed ones if it names one."""
+    places: list[Reference | int | None] = []
+
+    def text(value: Any) -> Any:
+        if not tag or not isinstance(value, str):
+            return value
+        places.extend([None] * value.count(tag))
+        return value.replace(tag, IMAGE)
+
+    def part(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return text(value)
+        if not _is_image_part(value):
+            return {key: text(item) if key in ("text", "value") else item for key, item in value.items()}
+        index = value.get("index")
+        places.append(_reference(value) or (index if type(index) is int else None))
+        return {"type": "text", "text": IMAGE}
+
+    def message(entry: Any) -> Any:
+        if not isinstance(entry, dict):
+            return entry
+        entry, own = without_images(entry, "images")
+        places.extend(attached := references(own))
+        body = entry.get(key := _content_key(entry))
+        if body is not None:
+            entry[key] = list(map(part, body)) if isinstance(body, list) else part(body)
+        if attached:
+            _put_first(entry, len(attached))
+        return entry
+
+    return list(map(message, entries)), places
+
+
+def _put_first(message: Record, count: int) -> None:
+    body = message.get(key := _content_key(message)) or ""
+    message[key] = [IMAGE * count, *(body if isinstance(body, list) else [body])]
+
+
+def _content_key(message: Record) -> str:
+    spelled = columns.spellings(message)
+    return next((spelled[key] for key in _CONTENT_KEYS if message.get(spelled.get(key, "")) is not None), "content")
+
+
+def _is_question(entry: Any) -> bool:
+    role = isinstance(entry, dict) and (columns.optional(entry, "role") or columns.optional(entry, "from"))
+    return columns.ROLES.get(columns.fold(role)) == "user"
+
+
+def _has_images(entries: Any) -> bool:
+    for entry in (entry for entry in entries if isinstance(entry, dict)):
+        body = entry.get(_content_key(entry))
+        parts = [part for part in (body if isinstance(body, list) else [body]) if isinstance(part, dict)]
+        if any(map(_is_image_part, parts)) or without_images(entry, "images")[1] is not None:
+            return True
+    return False
+
+
+def _is_image_part(part: Record) -> bool:
+    if kind := part.get("type"):
+        return kind in _PART_TYPES
+    if isinstance(held := next(filter(None, (columns.optional(part, key) for key in _GEMINI_PARTS)), None), dict):
+        return str(held.get("mime_type") or held.get("mimeType")).startswith("image/")
+    return any(part.get(key) is not None for key in ("image", "image_url"))
+
+
+def _reference(value: Any) -> Reference | None:
+    if isinstance(value, dict):
+        for key in _HOLDERS:
+            if found := _reference(columns.optional(value, key)):
+                return f"data:;base64,{found}" if key in ("data", "base64") and isinstance(found, str) else found
+        return None
+    if value is None or isinstance(value, str | bytes):
+        return value or None
+    if isinstance(value, os.PathLike):
+        return str(value)
+    if _is_pil(value):  # from a transform
+        return pictures.encode(value)
+    raise BadRecord("an image is neither a path, nor an address, nor base64 text, nor the bytes of a file")
+
+
+def _is_pil(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))

@@ -1,0 +1,134 @@
+"""Each image's placeholder becomes the text that the model's processor writes for it, before anything is tokenized.
+
+Splicing ids in afterwards would not be exact, since that text may begin with characters that join those before it.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from prebake.documents import DocumentBatch, Tally
+from prebake.errors import BadRecord, DataError
+from prebake.images import NO_IMAGES, table_row
+from prebake.order.arrays import Ints, offsets_of
+from prebake.pictures import UnusableImage
+from prebake.records.columns import IMAGE
+from prebake.records.images.reading import Named, Picture, bad_image
+from prebake.records.kinds.drafts import Draft
+from prebake.tokenizer.engine import Engine
+from prebake.tokenizer.processor import shared_processor
+
+ImageReader = Callable[[Iterable[Named]], dict[Named, Picture | BadRecord]]
+
+
+class Expanded(NamedTuple):
+    picture: Picture
+    text: str
+
+
+class Expander:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._processor = shared_processor(engine.spec)
+
+    def expand(self, drafts: list[Draft], indices: Ints, read: ImageReader, tally: Tally) -> tuple[list[Draft], Ints]:
+        """The drafts with their images' text, and with an `Expanded` for each image. A bad image rejects its record."""
+        owned = list(zip(drafts, indices.tolist(), strict=True))
+        found = read((image, index) for draft, index in owned for image in draft.images)
+        expanded, rejected = [], dict[int, BadRecord]()
+        for draft, index in owned:
+            try:
+                expanded.append(self._expanded(draft, [self._with_text(found[one, index]) for one in draft.images]))
+            except BadRecord as error:
+                rejected.setdefault(index, error.with_traceback(None))
+                expanded.append(draft)
+        tally.rejects += rejected.items()
+        kept = np.flatnonzero(~np.isin(indices, list(rejected)))
+        return [expanded[number] for number in kept], indices[kept]
+
+    def locate(self, drafts: Sequence[Draft], documents: DocumentBatch) -> DocumentBatch:
+        """The tokenized drafts with the table of their images, and with the leading tokens that a processor adds."""
+        documents = self._with_leading(documents)
+        texts = list(dict.fromkeys(image.text for draft in drafts for image in draft.images))
+        if not texts:
+            return documents
+        alone = self._engine.encode(texts, frozenset())
+        pieces = np.split(alone.ids.astype(np.uint32), offsets_of(alone.counts)[1:-1])
+        cores = {text: ids[self._processor.core(ids)].tobytes() for text, ids in zip(texts, pieces, strict=True)}
+        table = []
+        for number, draft in enumerate(drafts):
+            ids, first, stop = documents.document(number)[0].astype(np.uint32).tobytes(), documents.offsets[number], 0
+            for picture, text in draft.images:
+                start = ids.find(cores[text], stop)
+                while start > 0 and start % 4:
+                    start = ids.find(cores[text], start + 1)
+                if start < 0:
+                    raise DataError(
+                        f"The tokenizer {self._engine.spec.name} gives an image other tokens in a chat than alone.\n"
+                        "Add its image tokens with normalized: false, or give the processor object as the tokenizer."
+                    )
+                stop = start + len(cores[text])
+                table.append(table_row(first + start // 4, first + stop // 4, *picture[:4]))
+        return replace(documents, images=np.array(table, NO_IMAGES.dtype))
+
+    def _with_text(self, picture: Picture | BadRecord) -> Expanded:
+        if isinstance(picture, BadRecord):
+            raise picture
+        try:
+            return Expanded(picture, self._processor.text_for(picture.width, picture.height))
+        except UnusableImage as error:
+            raise bad_image(picture.shown, error) from None
+
+    def _expanded(self, draft: Draft, images: list[Expanded]) -> Draft:
+        spell = self._engine.specials.swap if draft.literal else str  # there, the template's own tokens are disguised
+        placeholder, text = spell(self._processor.placeholder), draft.text
+        mark = IMAGE if IMAGE in text else placeholder  # a template that takes no parts has passed the marks on
+        around = text.split(mark)
+        if any(spell(token) in piece for token in self._processor.tokens for piece in around):
+            raise _spelled()
+        if len(around) - 1 != len(images):
+            raise _spelled() if len(around) > len(images) else _dropped()
+        pieces, places, done = around[:1], [], 0  # each place is a mark's start, and the length of what replaces it
+        for before, image, after in zip(around, images, around[1:], strict=False):
+            places.append((done + len(before), len(image.text)))
+            done += len(before) + len(mark)
+            pieces += (spell(image.text), after)
+
+        def moved(position: int) -> int:
+            return position + sum(length - len(mark) for start, length in places if start < position)
+
+        spans = draft.spans
+        if images:  # an image is never trained
+            edges = [0, *(edge for start, _ in places for edge in (start, start + len(mark))), len(text)]
+            texts = list(zip(edges[::2], edges[1::2], strict=True))
+            shared = ((max(a, c), min(b, d)) for a, b in spans or [(0, len(text))] for c, d in texts)
+            spans = [(moved(start), moved(stop)) for start, stop in shared if start < stop]
+        return draft._replace(text="".join(pieces), spans=spans, opening=moved(draft.opening), images=tuple(images))
+
+    def _with_leading(self, documents: DocumentBatch) -> DocumentBatch:
+        """Unlike a tokenizer, a processor puts the start token before a chat whose template has not, as in LLaVA."""
+        if not (leading := self._engine.spec.leading) or not len(documents):
+            return documents
+        lacking = documents.tokens[documents.offsets[:-1]] != leading[0]
+        places = np.repeat(documents.offsets[:-1][lacking], len(leading))
+        return replace(
+            documents,
+            tokens=np.insert(documents.tokens, places, np.tile(leading, lacking.sum())),
+            offsets=offsets_of(documents.lengths + lacking * len(leading)),
+            mask=None if documents.mask is None else np.insert(documents.mask, places, False),
+        )
+
+
+def _spelled() -> BadRecord:
+    return BadRecord(
+        "the text spells the model's image token where there is no image", "To keep it, pass --special-tokens text"
+    )
+
+
+def _dropped() -> BadRecord:
+    return BadRecord(
+        "the chat template drops an image",
+        "Put it into a user's message, or name another template with --chat-template",
+    )
