@@ -123,6 +123,7 @@ class Tally:
     """What became of some records besides documents. Skips and notes are counted by the codes of messages.py."""
 
     engine: str = ""
+    records: int = 0  # good and bad; one may give several documents or skips
     skips: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     rejects: list[tuple[int, BadRecord]] = field(default_factory=list)  # each after the index of its record

@@ -59,3 +59,17 @@ def test_a_source_without_documents_is_an_error(tmp_path, content):
     (tmp_path / "d.jsonl").write_text(content)
     with pytest.raises(prebake.DataError, match="empty"):
         prebake.prepare(tmp_path / "d.jsonl", tmp_path / "out", tokenizer=GPT2)
+
+
+def test_bad_records_are_counted_among_records_where_each_gives_several_documents(tmp_path):
+    def four_of(record):
+        return [{"text": f"{record['text']} {number}"} for number in range(3)] + [{"text": ""}]
+
+    (path := tmp_path / "d.jsonl").write_text(
+        "".join(json.dumps({"text": text}) + "\n" for text in TEXTS[:8]) + "{\n{\n"
+    )
+    settings = {"tokenizer": GPT2, "transform": four_of, "on_error": "skip", "workers": 1}
+    with pytest.raises(prebake.DataError, match="2 bad records of 10,"):
+        prebake.prepare(path, tmp_path / "out", max_bad_records=0.1, **settings)
+    data = prebake.prepare(path, tmp_path / "out", max_bad_records=0.2, **settings)
+    assert any("skips 10 of the 34 examples that its 10 records give" in line for line in data.info()["warnings"])

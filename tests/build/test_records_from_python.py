@@ -120,6 +120,11 @@ def test_copying_holds_little_in_memory(tmp_path):
     assert peak < os.path.getsize(recipe.sources[0].paths[0]) / 5
 
 
+def test_a_reader_of_batches_is_taken_as_it_is(tmp_path):
+    reader = pa.Table.from_pylist(RECORDS[:3]).to_reader(2)
+    assert texts_of(prebake.prepare(reader, tmp_path, **SMALL).documents()) == TEXTS[:3]
+
+
 def test_paths_may_still_come_from_a_generator(tmp_path):
     write_jsonl(tmp_path / "d.jsonl", TEXTS[:3])
     assert texts_of(prebake.prepare(tmp_path.glob("*.jsonl"), tmp_path / "out", **SMALL).documents()) == TEXTS[:3]

@@ -66,6 +66,7 @@ def borrowed_entry(source: Source, folder: Folder) -> SourceEntry:
         name=source.name,
         weight=source.weight,
         skips={},  # those were no records of this run
+        records=0,
         notes=dict(sum((Counter(entry.notes) for entry in entries), Counter[str]())),
         shards=[_borrowed(shard, url) for entry in entries for shard in entry.shards],
         layouts={},

@@ -31,10 +31,11 @@ class EncodedUnit(NamedTuple):
 
 
 def encode_unit(encoder: "Encoder", unit: Unit, source: Source, images: UnitImages | None = None) -> EncodedUnit:
-    """`images` reads and keeps the unit's images, if the source has any."""
+    """Parse, tokenize and split a unit's records. `images` reads and keeps their images, if the source has any."""
     records, sections, numbers, bad = unit.parse()
     read_images = partial(images.read, [unit.places[section].url for section in sections]) if images else None
     documents, tally = encoder.encode(records, read_images)
+    tally.records = len(records) + len(bad)
     bad += (((sections[index], numbers[index]), error) for index, error in tally.rejects)
     bad.sort(key=lambda item: item[0])
     tally.skips += Counter({messages.BAD_RECORD: len(bad)})
@@ -78,7 +79,7 @@ def _as_id(value: Any) -> RecordId:
 
 
 def _splits(documents: DocumentBatch, source: Source) -> tuple[Ints, Ints]:
-    """Each document draws a lot from its own ids, so a split never moves. Those of one record follow the first."""
+    """The train and the held-out documents. A hash of a record's first document decides, so none ever moves."""
     if (hashes := documents.columns.get(LOT)) is None:
         _, firsts, members = np.unique(documents.columns[RECORD], return_index=True, return_inverse=True)
         hashes = documents.columns[HASH].view(np.uint64)[firsts][members]

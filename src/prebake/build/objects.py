@@ -17,27 +17,23 @@ _UNSPILLED = "records"  # stands for a source's paths while its settings are che
 
 def as_recipe(given: Any) -> Any:
     """What `prepare` or `stream` was given, or a recipe with one source if that was records."""
-    if isinstance(given, Iterator):  # its first item tells paths from records, and must not be used up
+    if _is_path(given) or (isinstance(given, list | tuple) and all(map(_is_path, given))):
+        return given
+    from prebake.sources import memory
+
+    if isinstance(given, Mapping):
+        is_records = memory.has_splits(given)
+    elif memory.is_library_table(given) or not memory.can_hold_records(given):
+        is_records = True  # if it can hold none, their reader says what is wrong
+    else:  # paths may come in any collection too, so the first item decides
         first = list(islice(given, 1))
-        given, is_records = chain(first, given), not any(map(_is_path, first))
-    else:
-        is_records = _is_records(given)
+        given = chain(first, given) if isinstance(given, Iterator) else given
+        is_records = not any(map(_is_path, first))
     return {"sources": [{"records": given}]} if is_records else given
 
 
 def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
-
-
-def _is_records(given: Any) -> bool:
-    if _is_path(given) or (isinstance(given, list | tuple) and all(map(_is_path, given))):
-        return False
-    from prebake.sources import memory
-
-    if isinstance(given, Mapping):
-        return memory.has_splits(given)
-    # Paths may come in any collection too. What can hold neither counts as records, whose reader says what is wrong.
-    return memory.is_library_table(given) or not (memory.can_hold_records(given) and _is_path(next(iter(given), None)))
 
 
 def build_with_objects(

@@ -15,13 +15,12 @@ from prebake.build.exported import as_exported
 from prebake.build.images import plan_images
 from prebake.build.inputs import Inputs
 from prebake.build.progress import say
-from prebake.build.rejects import Rejected, explain, place_of
+from prebake.build.rejects import explain_record
 from prebake.build.screening import read_screen
 from prebake.build.workload import is_mostly_encoding
 from prebake.errors import BadRecord, DataError
 from prebake.files import display
 from prebake.matching.screen import Screen
-from prebake.messages import words
 from prebake.places import Place
 from prebake.recipe.held_out import read_alike, reads_validation_paths
 from prebake.recipe.schema import Recipe, Source, refuse_mixed
@@ -31,7 +30,6 @@ from prebake.records.recognition import describe, needed_columns, recognise
 from prebake.records.transform.code import TransformCode
 from prebake.sources import Task
 from prebake.sources.converted import partial_split_warnings
-from prebake.store.shard import Reject
 from prebake.tokenizer.spec import TokenizerSpec
 
 _SAMPLE_RECORDS = 1000  # at most: recognition takes a few, unless a transform drops them
@@ -49,9 +47,8 @@ class BuildSettings:
     # These two decide how the work is done, and never its result.
     input_size: int | None = None  # stored bytes
     mostly_encoding: bool = False  # of every source
-    warnings: dict[str, list[str]] = dataclasses.field(
-        default_factory=dict
-    )  # about each source's settings, by its name
+
+    warnings: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # about each source, by its name
 
     image_changes: str = ""  # as in `Inputs`
 
@@ -85,6 +82,8 @@ class BuildSettings:
 
 @dataclass(frozen=True)
 class Plan:
+    """All the work of a build. It is the same on every machine that sees the same files."""
+
     settings: BuildSettings
     tasks: list[Task]  # in input order
 
@@ -129,6 +128,7 @@ class Plan:
 
 
 def make_plan(inputs: Inputs) -> Plan:
+    """Cut the files into tasks, and recognise each source's kind from its first records."""
     recipe = inputs.recipe
     recognised: list[Source] = []
     tasks: list[Task] = []
@@ -141,13 +141,13 @@ def make_plan(inputs: Inputs) -> Plan:
         if reads_validation_paths(recipe.sources, number):
             source = read_alike(source, recipe.sources[number - 1], recognised[-1])
         own = sources.plan_tasks(inputs.files[number], source, recipe.unit_size, number, inputs.tokenizer.end_id)
-        doubts: list[str] = []
-        source, own = plan_images(inputs, number, source, own, doubts.append)
+        warned: list[str] = []
+        source, own = plan_images(inputs, number, source, own, warned.append)
         units = first_units(source, own)
         first = list(islice(units, 1))
-        found = _recognise(source, chain(first, units), inputs.tokenizer, code, doubts.append)
-        recognised.append(as_exported(source, found, inputs.files[number], inputs.tokenizer, doubts.append))
-        told = [*recipe.warnings.get(source.name, ()), *(f'Source "{source.name}": {doubt}' for doubt in doubts)]
+        found = _recognise(source, chain(first, units), inputs.tokenizer, code, warned.append)
+        recognised.append(as_exported(source, found, inputs.files[number], inputs.tokenizer, warned.append))
+        told = [*recipe.warnings.get(source.name, ()), *(f'Source "{source.name}": {warning}' for warning in warned)]
         warnings.setdefault(source.name, told).extend(partial_split_warnings(source.name, inputs.files[number]))
         mostly_encoding = mostly_encoding and is_mostly_encoding(recognised[-1], inputs.files[number], first[0])
         tasks += own
@@ -156,12 +156,8 @@ def make_plan(inputs: Inputs) -> Plan:
     # Without images a dataset is the same whether or not its model can see.
     tokenizer = inputs.tokenizer if any(s.images for s in recognised) else replace(inputs.tokenizer, processor=b"")
     screen = read_screen(recipe.decontaminate, inputs.test_files)
-    return Plan(
-        BuildSettings(
-            recipe, tokenizer, inputs.transforms, screen, size, mostly_encoding, warnings, inputs.image_changes
-        ),
-        tasks,
-    )
+    settings = recipe, tokenizer, inputs.transforms, screen, size, mostly_encoding, warnings, inputs.image_changes
+    return Plan(BuildSettings(*settings), tasks)
 
 
 def first_units(source: Source, tasks: list[Task]) -> Iterator[sources.Unit]:
@@ -186,7 +182,7 @@ def _recognise(
     code: TransformCode | None,
     warn: Callable[[str], None],
 ) -> Source:
-    first_bad: list[Rejected] = []
+    first_bad: list[tuple[Place, int, BadRecord]] = []
 
     def good_records() -> Iterator[tuple[Place, int, dict[str, Any]]]:
         for unit in units:
@@ -194,12 +190,12 @@ def _recognise(
                 if not isinstance(record, BadRecord):
                     yield unit.places[place], number, record
                 elif not first_bad:
-                    first_bad.append(Rejected(unit.places[place], Reject(0, number, record.cause, record.way_out)))
+                    first_bad.append((unit.places[place], number, record))
 
     sample = islice(good_records(), _SAMPLE_RECORDS)
     first = next(sample, None)
     if first is None and first_bad:
-        raise DataError(explain(first_bad[0], offer_skip=False))
+        raise DataError(explain_record(*first_bad[0]))
     if first is None:
         raise DataError(f'Source "{source.name}" is empty: no record in {where(source)}.\nCheck its paths.')
     try:
@@ -208,9 +204,10 @@ def _recognise(
         return recognise(source, (record for _, _, record in chain([first], sample)), tokenizer, code, warn)
     except BadRecord as bad:
         place, number, _ = first
-        raise DataError(f"{place_of(place, number)}: {words(bad.cause)}.\n{words(bad.way_out)}.") from None
+        raise DataError(explain_record(place, number, bad)) from None
 
 
 def where(source: Source) -> str:
+    """A source's dataset or its first paths, for a message."""
     more = f" and {len(source.paths) - 3} more" if len(source.paths) > 3 else ""
     return source.dataset or ", ".join(map(display, source.paths[:3])) + more

@@ -116,6 +116,7 @@ def _source_entry(number: int, units: list[BuiltUnit], queue: TaskQueue, known: 
         weight=source.weight,
         skips=skips,
         notes=total(unit.notes for unit in units),
+        records=sum(unit.records for unit in units),
         shards=[unit.shard for unit in filled],
         layouts={},
         warnings=warnings,

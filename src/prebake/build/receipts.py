@@ -30,9 +30,10 @@ class BuiltUnit(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     skips: dict[str, int] = {}
     notes: dict[str, int] = {}
     places: tuple[Place, ...] = ()  # of its sections, without credentials
+    records: int = 0  # good and bad; one may give several documents or skips
     engine: str = ""
-    disagreed: bool = False
-    reused: bool = True
+    disagreed: bool = False  # the fast engine was caught giving other ids than the reference
+    reused: bool = True  # False only for the run that has just written the shard
 
 
 class Receipt(msgspec.Struct, frozen=True, gc=False):
@@ -80,6 +81,7 @@ class Receipts:
         return built if whole and not must_stop else None
 
     def read_all(self, tasks: Sequence[Task]) -> list[list[BuiltUnit] | None]:
+        """What `read` gives for each task, from one listing of the folder."""
         present = self._names()
 
         def read(batch: Sequence[Task]) -> list[list[BuiltUnit] | None]:

@@ -33,9 +33,8 @@ def nothing_usable(source: Source, skips: dict[str, int]) -> DataError:
 
 def count_records(units: Sequence[BuiltUnit]) -> Counter[str]:
     """How many records these units hold, under "all", and how many of them are bad."""
-    skips = Counter(total(unit.skips for unit in units))
-    documents = sum(unit.shard.train.documents + unit.shard.validation.documents for unit in units)
-    return Counter(all=documents + skips.total(), bad=skips[BAD_RECORD])
+    bad = sum(unit.skips.get(BAD_RECORD, 0) for unit in units)
+    return Counter(all=max(bad, sum(unit.records for unit in units)), bad=bad)
 
 
 def check_bad_records(source: Source, counts: Counter[str], most: float | None, listed_in: str) -> None:

@@ -49,7 +49,7 @@ PARTIAL_SECONDS = 5.0  # between two receipts for a task that is still being bui
 
 
 class UnitBuilder:
-    """Sent once to every worker, where it loads the tokenizer when the first unit needs it. Threads may share it."""
+    """Builds units. Each worker gets a copy, which loads the tokenizer when first needed. Threads may share it."""
 
     def __init__(self, settings: BuildSettings, output: str) -> None:
         self.settings = settings
@@ -108,7 +108,7 @@ class UnitBuilder:
         shard, page_checksums, kept, holds_them = self._store_shard(source, unit, encoded)
         tally = encoded.tally
         former = self.serialize(encoded, encoded.rejects).checksum if encoded.rejects != encoded.reject_codes else ""
-        facts = UnitFacts(shard, dict(tally.skips), dict(tally.notes), former, page_checksums)
+        facts = UnitFacts(shard, dict(tally.skips), dict(tally.notes), former, page_checksums, tally.records)
         columns = encoded.documents.columns if holds_them else {}
         key = self._companion_key(source, unit)
         if images:  # the same records give other results with other image files
@@ -120,12 +120,10 @@ class UnitBuilder:
 
     def reuse(self, source: int, unit: Unit) -> BuiltUnit:
         """The unit as it is stored. Raises FileNotFoundError if it has no companion, and StorageError for damage."""
-        has_images = self.settings.recipe.sources[source].images
-        key = (
-            watched_companion(self.folder, self._watch_key(source, unit))
-            if has_images
-            else self._companion_key(source, unit)
-        )
+        if has_images := self.settings.recipe.sources[source].images:
+            key = watched_companion(self.folder, self._watch_key(source, unit))
+        else:
+            key = self._companion_key(source, unit)
         file = self.folder.open_path(companion_path(key))
         file.verify()
         companion = CompanionReader(file)
@@ -216,4 +214,5 @@ class UnitBuilder:
 
 def _described(shard: Shard, unit: Unit, facts: UnitFacts) -> BuiltUnit:
     places = tuple(replace(place, url=files.redact(place.url)) for place in unit.places)
-    return BuiltUnit(shard, unit.size, unit.progress, len(unit.line_starts), facts.skips, facts.notes, places)
+    lines = len(unit.line_starts)
+    return BuiltUnit(shard, unit.size, unit.progress, lines, facts.skips, facts.notes, places, facts.records)

@@ -30,7 +30,8 @@ class SourceCounts(NamedTuple):
     one_pass: Mapping[str, int]  # as `count_pass` gives it
     skips: Mapping[str, int]
     notes: Mapping[str, int]
-    records: int  # those that the skips and the notes were counted among
+    examples: int  # the documents and the skips, among which the notes were counted too
+    records: int  # that gave those examples, or 0 if that is not known
     warnings: Sequence[str] = ()  # about its settings
     repeats: Repeats | None = None
 
@@ -120,6 +121,7 @@ def describe(
         weight = max([source.weight or 0, *(stage.weights[source.name] for stage in settings.stages)]) or source.weight
         facts = SourceFacts(
             sources[source.name] | {"weight": weight},
+            source.examples,
             source.records,
             source.fine_tuning,
             settings,

@@ -46,8 +46,8 @@ def validation_settings(settings: RowSettings, sample: int | None) -> RowSetting
     return replace(settings, shuffle=bool(sample), num_rows=sample, stages=(), **fixed)
 
 
-def count_records(source: SourceEntry) -> int:
-    """The documents of both splits and the skips, which together are all that was read."""
+def count_examples(source: SourceEntry) -> int:
+    """The documents of both splits and the skips, which together are all that the records gave."""
     documents = sum(shard.kept("train").documents + shard.validation.documents for shard in source.shards)
     return documents + sum(source.skips.values())
 
@@ -197,7 +197,8 @@ class PreparedOrder:
                 count_pass(layout),
                 s.skips,
                 s.notes,
-                count_records(s),
+                count_examples(s),
+                s.records,
                 s.warnings,
                 s.repeats or None,
             )

@@ -37,7 +37,8 @@ class SourceFacts(NamedTuple):
     """What the checks know of one source."""
 
     counts: Mapping[str, Any]  # its entry under "sources" in `info`
-    records: int  # all that were read: the documents of both splits, and the skips
+    examples: int  # the documents of both splits, and the skips
+    records: int  # that gave those examples, or 0 if that is not known
     fine_tuning: bool
     settings: RowSettings
     split: Split
@@ -120,24 +121,31 @@ def _cuts(source: SourceFacts) -> Iterator[str]:
         )
 
 
+def _all_examples(source: SourceFacts) -> str:
+    """What skips and notes were counted among, in words. A transform or `each_reply` makes several of one record."""
+    if 0 < source.records < source.examples:
+        return f"the {source.examples:,} examples that its {source.records:,} records give"
+    return f"{source.examples:,} records"
+
+
 def _skips(source: SourceFacts) -> Iterator[str]:
     skips = {code: count for code, count in source.counts["skips"].items() if code not in _ASKED_FOR}
-    if (skipped := sum(skips.values())) > _MANY_SKIPS * source.records:
-        yield f"skips {skipped:,} of {source.records:,} records: {by_reason(skips)}. Check that this is meant."
+    if (skipped := sum(skips.values())) > _MANY_SKIPS * source.examples:
+        yield f"skips {skipped:,} of {_all_examples(source)}: {by_reason(skips)}. Check that this is meant."
     if BAD_RECORD in skips:
         yield f"has bad records: {skips[BAD_RECORD]:,} set aside. {REJECTS} says where and why."
 
 
 def _seams(source: SourceFacts) -> Iterator[str]:
-    if (joined := source.counts["notes"].get(SEAM_IN_A_WORD, 0)) > source.records / 2:
+    if (joined := source.counts["notes"].get(SEAM_IN_A_WORD, 0)) > source.examples / 2:
         yield (
-            f"joins the prompt and the completion inside a word in {joined:,} of {source.records:,} records. "
+            f"joins the prompt and the completion inside a word in {joined:,} of {_all_examples(source)}. "
             "For a space between them, pass a template such as --completion ' {{ output }}'."
         )
 
 
 def _verdicts(source: SourceFacts) -> Iterator[str]:
-    if source.records < _ENOUGH_TO_TELL:
+    if source.examples < _ENOUGH_TO_TELL:
         return
     if (share := source.counts.get("chosen_longer", 0)) > _MOSTLY:
         yield (

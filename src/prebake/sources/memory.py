@@ -33,7 +33,7 @@ def has_splits(value: Any) -> bool:
 def is_library_table(value: Any) -> bool:
     """Whether this is a table of a library that prebake knows, and so no collection of paths."""
     others = ("datasets", "Dataset"), ("datasets", "IterableDataset"), ("pandas", "DataFrame")
-    return is_table(value) or any(is_a(value, *kind) for kind in others)
+    return is_table(value) or any(is_a(value, *kind) for kind in (*others, ("pyarrow", "RecordBatchReader")))
 
 
 def is_table(records: Any) -> bool:

@@ -29,6 +29,7 @@ class UnitFacts(msgspec.Struct, frozen=True):
     notes: dict[str, int]
     former_shard_checksum: str = ""
     shard_pages: str = ""  # the shard's page checksums, which `Folder.open` looks up
+    records: int = 0  # in the unit, good and bad
 
 
 class RecordPosition(NamedTuple):

@@ -48,8 +48,9 @@ class SourceEntry(msgspec.Struct, frozen=True, kw_only=True):
     kind: str
     fine_tuning: bool  # `overlong` applies to its documents; other documents are split across rows
     weight: float | None
-    skips: dict[str, int]  # records that became no document, by reason
+    skips: dict[str, int]  # what became no document, by reason
     notes: dict[str, int]  # what else was changed or is worth a warning, by reason
+    records: int = 0  # that were read; 0 if that is not known, as for release 0.1 and for borrowed shards
     shards: Sequence[Shard]
     layouts: dict[str, list[Page]]  # by `layout_key`: each split's packing at the recipe's row settings
     origins: Stored | None = None  # where the input of each shard lay; release 0.1 wrote none
@@ -169,8 +170,9 @@ def _is_sealed(data: bytes) -> bool:
 
 
 def read_manifest(root: str, *, lazy: bool = False, checksum: str | None = None, name: str = MANIFEST) -> Manifest:
-    """With `lazy`, a large manifest decodes its shards only when they are used, and cannot be encoded again.
+    """A dataset's manifest, checked.
 
+    With `lazy`, a large one decodes its shards only when they are used, and cannot be encoded again.
     With a `checksum`, a manifest that has another `manifest_checksum` is an error.
     """
     if os.path.isfile(root):
@@ -204,4 +206,4 @@ def read_manifest(root: str, *, lazy: bool = False, checksum: str | None = None,
 
 
 class NewerFormat(StorageError):
-    pass
+    """A later release wrote this dataset, which must be neither read nor overwritten."""

@@ -37,6 +37,7 @@ def followed_held_out(build: FollowedBuild, folder: FollowedFolder, recipe: Reci
             weight=recipe.sources[number].weight,
             skips=total(unit.skips for unit in units),
             notes=total(unit.notes for unit in units),
+            records=sum(unit.records for unit in units),
             shards=[unit.shard for unit in filled],
             layouts={},
             origins=write_origins(folder.own, (unit.places for unit in filled)),

@@ -24,6 +24,7 @@ class LedgerLine(msgspec.Struct, frozen=True):
     counts: dict[int, dict[str, int]]  # by source
     skips: dict[int, dict[str, int]]
     notes: dict[int, dict[str, int]]
+    records: dict[int, int] = {}
 
 
 class CachedLedger:

@@ -75,6 +75,7 @@ class PoolPacker:
             drop_reasons = (shard.drops.reasons for shard in member.shards if shard.drops)
             line.skips[member.source] = total([*(unit.skips for unit in units), *drop_reasons])
             line.notes[member.source] = total(unit.notes for unit in units)
+            line.records[member.source] = sum(unit.records for unit in units)
             lost = [key.replace("_", " ") for key in ("cut_documents", "dropped_documents") if counts.get(key)]
             notes = (code for code in line.notes[member.source] if code not in STATISTICS)
             for reason in (*line.skips[member.source], *notes, *lost):

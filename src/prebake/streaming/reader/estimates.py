@@ -23,7 +23,9 @@ def estimate(
     """A stream's `info`, from these pools of one epoch. The key "estimated" lists the counts that are not exact."""
     settings = order.settings
     counts, skips, notes = (defaultdict[int, Counter[str]](Counter) for _ in range(3))
+    records: Counter[int] = Counter()
     for line in lines:
+        records.update(line.records)
         for source in line.counts:
             counts[source].update(line.counts[source])
             skips[source].update(line.skips[source])
@@ -49,9 +51,12 @@ def estimate(
     members = [(number, source) for number, strand in enumerate(stream.strands) for source in strand.sources]
     counted = []
     for _, n in members:
-        written, records = supply.recipe.sources[n], counts[n]["documents"] + skips[n].total()
+        # A pool counts only the documents that it packs, so there may be more records than these.
+        written, examples = supply.recipe.sources[n], max(counts[n]["documents"] + skips[n].total(), records[n])
         counted.append(
-            SourceCounts(written.name, *supply.kinds[n], written.weight, passes[n], skips[n], notes[n], records)
+            SourceCounts(
+                written.name, *supply.kinds[n], written.weight, passes[n], skips[n], notes[n], examples, records[n]
+            )
         )
 
     def by_source(used: Sequence[int]) -> list[int]:

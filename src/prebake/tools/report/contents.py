@@ -7,7 +7,7 @@ from typing import Any
 
 from prebake import files
 from prebake.errors import DataError
-from prebake.rows.prepared import count_records
+from prebake.rows.prepared import count_examples
 from prebake.rows.stored import StoredDataset
 from prebake.tools.dropped import dropped_with_matches
 from prebake.tools.report.counts import counts_at, neighbours
@@ -38,7 +38,7 @@ def gather(data: StoredDataset, global_batch_size: int | None, row_settings: Map
             **info["sources"][sample.source.name],
             "name": sample.source.name,
             "held_out": sum(shard.validation.documents for shard in sample.source.shards),
-            "records": count_records(sample.source),
+            "records": count_examples(sample.source),
             "sample": sample,
             "histogram": histogram(sample.lengths, axis, settings.seq_len) if sample.shards else None,
             "excerpts": excerpts(folder, tokenizer, sample, len(samples)),
