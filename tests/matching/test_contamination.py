@@ -88,7 +88,7 @@ def test_documents_that_hold_an_item_go_and_nothing_is_tokenized_again(recipe, t
         "holds an item of chat.jsonl": 1,
     }
     said = capsys.readouterr().err
-    assert '"math.jsonl": 2 items, of which 1 are too short' in said and '"zh": 1 items; no train document' in said
+    assert '"math.jsonl": 2 items, of which 1 is too short' in said and '"zh": 1 item; no train document' in said
     assert main(["show", str(out), "--dropped", "--json"]) == 0
     drops = [(drop["origin"]["line"], drop["match"]["origin"]) for drop in json.loads(capsys.readouterr().out)]
     assert drops == [(8, "math.jsonl, line 2"), (91, "chat.jsonl, line 1"), (92, "math.jsonl, line 2")]

@@ -12,12 +12,12 @@ from prebake.build.inputs import Inputs
 from prebake.errors import BadRecord, UsageError
 from prebake.recipe.schema import Source
 from prebake.records.columns import Record
-from prebake.records.images.finding import find_images
+from prebake.records.images.finding import column_like_images, find_images
 from prebake.records.recognition import transformed
 from prebake.sources import Task
 from prebake.sources.tasks import IMAGE_SCALE
 from prebake.store.folder import RECORDS
-from prebake.tokenizer.processor_config import not_a_vision_model
+from prebake.tokenizer.processor_config import not_a_vision_model, own_template
 
 _PLACES = 8  # at which a source is looked at, from its first task to its last
 _MOST_TRANSFORMED = 1000  # records at each of them
@@ -32,7 +32,10 @@ def plan_images(
         if wanted:
             raise not_a_vision_model(f'Source "{source.name}" has images', inputs.tokenizer.name)
         return source, tasks
-    if not (found := find_images(_sample(inputs, number, source, tasks), source.images)):
+    found = find_images(_sample(inputs, number, source, tasks), source.images)
+    if not (found and found.seen) and (other := column_like_images(_sample(inputs, number, source, tasks))):
+        warn(f'"{other}" seems to hold images, which are not used. To train on them, pass --images "{other}".')
+    if not found:
         if wanted:
             raise UsageError(
                 f'Source "{source.name}" is of the kind caption, but has no image.\nName them with --images.'
@@ -41,12 +44,13 @@ def plan_images(
     if not wanted and (source.text or source.kind == "text"):
         warn(f'it is read as plain text. To train on its images too, as captions, pass --images "{found.column}".')
         return source, tasks
-    source = replace(source, images=found.column)
+    template = source.chat_template or own_template(inputs.tokenizer.processor)
+    source = replace(source, images=found.column, chat_template=template)
+    from_python = f"/{RECORDS}/" in inputs.files[number][0].url  # such records have no folder of their own
+    if from_python and not source.image_folder and (found.in_files or not found.seen):
+        source = replace(source, image_folder=inputs.recipe.folder or os.getcwd())
     if not found.in_files:
         return source, tasks
-    first = inputs.files[number][0].url
-    if not source.image_folder and f"/{RECORDS}/" in first:  # records from Python have no folder of their own
-        source = replace(source, image_folder=inputs.recipe.folder or os.getcwd())
     smaller = sources.plan_tasks(inputs.files[number], source, max(1, inputs.recipe.unit_size // IMAGE_SCALE), number)
     return source, [replace(task, scale=IMAGE_SCALE) for task in smaller]
 

@@ -41,12 +41,14 @@ def announce_test_sets(screen: Screen | None, drops: Mapping[str, int] | None) -
         return
     unused = Counter(screen.items[number].test_set for number in screen.index.unused)
     for name, count in Counter(item.test_set for item in screen.items).items():
-        line = f'Test set "{name}": {count:,} items'
+        line = f'Test set "{name}": {count:,} item{"s" * (count != 1)}'
         if unused[name]:
-            line += f", of which {unused[name]:,} are too short or too alike to be looked for"
+            verb = "is" if unused[name] == 1 else "are"
+            line += f", of which {unused[name]:,} {verb} too short or too alike to be looked for"
         if drops is not None:
             hits = drops.get(CONTAMINATED.format(name))
-            line += f"; {hits:,} train documents hold one" if hits else "; no train document holds one"
+            holders = f"{hits:,} train documents hold" if hits and hits > 1 else f"{hits or 'no'} train document holds"
+            line += f"; {holders} one"
         say(line)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from functools import partial
 from typing import Any, get_args, get_origin
 
 import msgspec
@@ -30,6 +31,12 @@ _FMS_FLAGS: dict[str, dict[str, Any]] = {
     "dataset_text_field": {"metavar": "NAME", "help": "the column of text that no handler tokenizes"},
     "response_template": {"metavar": "TEXT", "help": "in such text, what opens a reply"},
     "instruction_template": {"metavar": "TEXT", "help": "in such text, what opens the turn after a reply"},
+}
+_JSON_EXAMPLES = {
+    "template_args": '{"enable_thinking": false}',
+    "transform_args": '{"language": "en"}',
+    "processor_args": '{"max_pixels": 1000000}',
+    "stages": '[{"from_row": 1000, "weights": {"web": 1, "math": 3}}]',
 }
 _ALSO_WITH_UNDERSCORES = (*_FMS_FLAGS, "add_special_tokens")  # as fms-hf-tuning spells them
 _FIELDS = {field.name: field for schema in (Recipe, Source, RowSettings) for field in msgspec.structs.fields(schema)}
@@ -97,15 +104,15 @@ def _options(key: str, with_default: bool = True) -> dict[str, Any]:
         text += f" ({field.default})"
     if kind is bool:
         return {"help": text, "action": argparse.BooleanOptionalAction}
-    if get_origin(kind) is dict or key == "stages":
-        return {"help": text, "type": _json, "metavar": "JSON"}
+    if key in _JSON_EXAMPLES:
+        return {"help": text, "type": partial(_json, _JSON_EXAMPLES[key]), "metavar": "JSON"}
     number = "SIZE" if key in SIZE_KEYS else "SHARE" if "float" in str(kind) else "N"
     nargs = "+" if get_origin(kind) is tuple else None
     return {"help": text, "nargs": nargs, "metavar": about.title or "|".join(choices(kind)) or number}
 
 
-def _json(text: str) -> Any:
+def _json(example: str, text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
-        raise argparse.ArgumentTypeError("""give JSON, such as '{"enable_thinking": false}'""") from None
+        raise argparse.ArgumentTypeError(f"give JSON in single quotes, such as '{example}'") from None

@@ -13,7 +13,7 @@ from prebake.records.fields import is_template
 from prebake.store.manifest import TemplateUse, TokenizerEntry
 from prebake.store.tokenizer import read_tokenizer
 from prebake.tokenizer.finding import MAIN, NAMED_TEMPLATES, TokenizerFiles
-from prebake.tokenizer.processor_config import GIVEN, IMAGE_PROCESSOR
+from prebake.tokenizer.processor_config import GIVEN, IMAGE_PROCESSOR, TEMPLATE
 from prebake.tokenizer.spec import TokenizerSpec, load_tokenizer
 
 _KEPT = ("model_max_length", "padding_side", "processor_class")  # of a tokenizer_config.json that is replaced
@@ -40,7 +40,9 @@ class ServedTokenizer(NamedTuple):
             path = "chat_template.jinja" if name == "default" else f"{NAMED_TEMPLATES}/{_file_name(name)}.jinja"
             files.write(files.join(folder, path), [text.encode()])
         if self.spec.processor:
-            settings = {key: value for key, value in json.loads(self.spec.processor).items() if key != GIVEN}
+            settings = {
+                key: value for key, value in json.loads(self.spec.processor).items() if key not in (GIVEN, TEMPLATE)
+            }
             _write_settings(folder, PROCESSOR, _read_settings(folder, PROCESSOR) | settings)
             _write_settings(folder, IMAGE_PROCESSOR, settings["image_processor"])
         self.save_stop_ids(folder)

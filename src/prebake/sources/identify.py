@@ -5,6 +5,7 @@ import json
 import re
 from typing import Literal, NamedTuple
 
+from prebake import pictures
 from prebake.recipe.schema import Format
 from prebake.sources.names import label_of
 from prebake.sources.stored import (
@@ -83,6 +84,9 @@ def identify(url: str, blocks: Blocks, named_format: Format | None, named_encodi
 
     encoding = _encoding(head, named_encoding)
     if form in (None, "text") and _is_binary(head, encoding, named_encoding):
+        if pictures.is_image(bytes(head)) and not head.startswith((b"BM", b"RIFF")):  # other files begin so too
+            way_out = 'Give a file of records that name the images, such as a CSV file with "image" and "caption"'
+            raise refusal(url, "this is an image, not a data file", way_out)
         way_out = "If it is one of Megatron's .bin files, put its .idx beside it. Save other token ids as a .npy array"
         raise refusal(url, "this is binary data, not text", way_out)
     if encoding != "utf-8":

@@ -199,7 +199,7 @@ _loading_shared = threading.Lock()  # guards _shared
 
 def shared_engine(spec: TokenizerSpec, reference_only: bool, small_input: bool) -> Engine:
     """The one engine of this process, which the first caller loads while the others wait."""
-    key = (spec.key, reference_only, small_input)
+    key = (spec.key_with_processor, reference_only, small_input)
     with _loading_shared:
         if key not in _shared:
             _shared.clear()

@@ -59,6 +59,11 @@ class Processor:
         return self.family in _PATCHED
 
     @property
+    def brackets(self) -> tuple[str, str]:
+        """What the model's own template writes before and after the placeholder."""
+        return ("<|vision_start|>", "<|vision_end|>") if self.family in _PATCHED else ("", "")
+
+    @property
     def merge_size(self) -> int:
         return int(self._real.image_processor.merge_size)
 

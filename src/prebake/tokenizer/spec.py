@@ -180,9 +180,7 @@ def _gather(name: str, found: dict[str, bytes], end_token: str | None, former: b
         unknown_id=ids.get(main.model.unk_token) if main.model.unk_token else main.model.unk_id,
         add_bos_token=bool(config["add_bos_token"]) if config.get("add_bos_token") is not None else None,
         leaky_model=str(model.get("model_type")) if is_recurrent(model) or has_position_grids(model) else "",
-        processor=gather_processor(
-            _settings(found, "processor_config"), _settings(found, "preprocessor_config"), config
-        ),
+        processor=gather_processor(lambda stem: _settings(found, stem), templates.get("default")),
     )
 
 

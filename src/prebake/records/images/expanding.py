@@ -86,15 +86,17 @@ class Expander:
         placeholder, text = spell(self._processor.placeholder), draft.text
         mark = IMAGE if IMAGE in text else placeholder  # a template that takes no parts has passed the marks on
         around = text.split(mark)
+        opening, closing = self._processor.brackets if mark == IMAGE else ("", "")
         if any(spell(token) in piece for token in self._processor.tokens for piece in around):
             raise _spelled()
         if len(around) - 1 != len(images):
             raise _spelled() if len(around) > len(images) else _dropped()
         pieces, places, done = around[:1], [], 0  # each place is a mark's start, and the length of what replaces it
         for before, image, after in zip(around, images, around[1:], strict=False):
-            places.append((done + len(before), len(image.text)))
+            written = opening + image.text + closing
+            places.append((done + len(before), len(written)))
             done += len(before) + len(mark)
-            pieces += (spell(image.text), after)
+            pieces += (spell(written), after)
 
         def moved(position: int) -> int:
             return position + sum(length - len(mark) for start, length in places if start < position)

@@ -1,8 +1,11 @@
 """Whether a source has images. Chats of text alone may come first, so this looks further than recognition does."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
+from prebake import pictures
 from prebake.errors import BadRecord
 from prebake.records.columns import Record, as_list, holds_messages
 from prebake.records.image_layouts import (
@@ -15,11 +18,14 @@ from prebake.records.image_layouts import (
 )
 
 _ENOUGH = 8  # records with images
+_FIRST = 100  # records in which a column of images with an unusual name is looked for
+_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 
 
 class FoundImages(NamedTuple):
     column: str
     in_files: bool  # as opposed to inside the records
+    seen: bool  # false if the user has named the column, and none of these records has an image
 
 
 def find_images(records: Iterable[Record], named: str | None) -> FoundImages | None:
@@ -31,7 +37,25 @@ def find_images(records: Iterable[Record], named: str | None) -> FoundImages | N
             seen += _images_in(record, named or own or "")
             if len(seen) >= _ENOUGH:
                 break
-    return FoundImages(column, not all(map(is_inline, seen))) if column else None
+    return FoundImages(column, not all(map(is_inline, seen)), bool(seen)) if column else None
+
+
+def column_like_images(records: Iterable[Record]) -> str | None:
+    """A column whose values are images, or the names of image files, whatever its own name."""
+    for record in islice(records, _FIRST):
+        for name, value in record.items():
+            with suppress(BadRecord):
+                if any(map(_is_like_an_image, references(value))):
+                    return name
+    return None
+
+
+def _is_like_an_image(value: Reference) -> bool:
+    if isinstance(value, bytes):
+        return pictures.is_image(value)
+    if value.startswith("data:"):
+        return value.startswith("data:image")
+    return is_inline(value) or (value.lower().endswith(_ENDINGS) and len(value.split()) <= 3)
 
 
 def _images_in(record: Record, column: str) -> list[Reference]:

@@ -1,6 +1,7 @@
 """A list of messages, which the chat template renders. The package `chat` finds the replies in that text."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from prebake import messages
 from prebake.recipe.schema import Source
@@ -11,6 +12,7 @@ from prebake.records.kinds.drafts import Draft, DraftedKind
 
 _CERTAIN = ("messages", "conversations")  # these are chats whatever the first record holds in them
 _USUAL = (*_CERTAIN, "conversation", "chat", "dialog", "dialogue")
+_EXCHANGE = ("user", "assistant")
 
 
 class Chat(DraftedKind):
@@ -34,7 +36,8 @@ class Chat(DraftedKind):
 
     @classmethod
     def guess(cls, candidate: Candidate) -> Found:
-        chats = chat_columns(candidate.record)
+        record = candidate.record
+        chats = chat_columns(record) or [key for key, value in record.items() if _holds_exchanges(as_list(value))]
         return {"messages": chats[0]} if len(chats) == 1 else None
 
     @classmethod
@@ -46,9 +49,18 @@ class Chat(DraftedKind):
         entries = as_list(value)
         if columns.is_blank(value) or entries == []:
             return messages.EMPTY
+        if entries and _holds_exchanges(entries):
+            entries = [{"role": role, "content": exchange[role]} for exchange in entries for role in _EXCHANGE]
         return self.render(value if entries is None else entries, record, columns.system_prompt(record))
 
 
 def chat_columns(record: Record) -> list[str]:
     """The columns of a record that hold messages."""
     return [key for key, value in record.items() if holds_messages(as_list(value))]
+
+
+def _holds_exchanges(entries: list[Any] | None) -> bool:
+    """Whether each entry is a question with its reply, as in The Cauldron and FineVision."""
+    if not entries or type(entries[0]) is not dict or "assistant" not in entries[0] or holds_messages(entries):
+        return False
+    return all(isinstance(entry, dict) and entry.keys() >= {*_EXCHANGE} for entry in entries)

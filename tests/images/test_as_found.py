@@ -1,0 +1,96 @@
+"""Models' files, datasets and mistakes as people bring them."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+import prebake
+from tests.images import families
+from tests.support import ids_of, run_here
+
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
+TEXT_TEMPLATE = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+PICTURE = families.saved(families.draw(150, 100))
+
+
+@pytest.fixture
+def qwen(tmp_path):
+    return families.save_processor("qwen2.5", tmp_path / "qwen")
+
+
+def ids(data):
+    return ids_of(data.documents())
+
+
+def test_one_process_prepares_with_one_processor_after_another(tmp_path, qwen):
+    prebake.prepare([{"text": "no image"}], tmp_path / "text", tokenizer=qwen)
+    real = families.processor("qwen2.5").image_processor
+    for pixels in (80 * 80, 48 * 48):
+        records = [{"image": PICTURE, "caption": "shapes"}]
+        data = prebake.prepare(records, tmp_path / "out", tokenizer=qwen, processor_args={"max_pixels": pixels})
+        [image] = data.documents()[0].images
+        grid = real(image.open(), size={"shortest_edge": 32 * 32, "longest_edge": pixels}, return_tensors="np")[
+            "image_grid_thw"
+        ]
+        assert image.stop - image.start == grid.prod() // 4
+
+
+def test_images_use_the_processors_template_and_text_the_tokenizers(tmp_path, qwen):
+    real, folder = families.processor("qwen2.5"), tmp_path / "qwen"
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": real.chat_template}))
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": TEXT_TEMPLATE}))
+    records = families.image_chats(tmp_path, 3)
+
+    data = prebake.prepare(records, tmp_path / "out", tokenizer=qwen, image_folder=tmp_path)
+    assert ids(data) == [families.through_processor(real, one, tmp_path)["input_ids"][0].tolist() for one in records]
+    data.save_tokenizer(tmp_path / "saved")
+    assert (tmp_path / "saved/chat_template.jinja").read_text() == real.chat_template
+    assert "chat_template" not in json.loads((tmp_path / "saved/processor_config.json").read_text())
+
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    text = prebake.prepare([{"messages": chat}], tmp_path / "text", tokenizer=qwen)
+    assert ids(text) == [AutoTokenizer.from_pretrained(qwen).apply_chat_template(chat, return_dict=False)]
+
+
+def test_a_template_for_text_still_puts_an_image_between_qwens_tokens(tmp_path, qwen):
+    records = [{"image": PICTURE, "caption": "shapes"}]
+    [document] = prebake.prepare(records, tmp_path / "out", tokenizer=qwen, chat_template=TEXT_TEMPLATE).documents()
+    real = families.processor("qwen2.5")
+    text = "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|><|im_end|>\n"
+    text += "<|im_start|>assistant\nshapes<|im_end|>\n"
+    assert document.input_ids.tolist() == real(text=text, images=document.images[0].open())["input_ids"][0]
+    assert families.trained_text(real, document) == "shapes<|im_end|>"
+
+
+def test_the_cauldrons_exchanges_are_a_chat(tmp_path, qwen):
+    said = [("Which shapes?", "Round ones."), ("How many?", "Six.")]
+    texts = [{"user": question, "assistant": reply, "source": "drawn"} for question, reply in said]
+    chat = [{"role": role, "content": exchange[role]} for exchange in texts for role in ("user", "assistant")]
+    cauldron = prebake.prepare([{"images": [PICTURE], "texts": texts}], tmp_path / "a", tokenizer=qwen)
+    usual = prebake.prepare([{"images": [PICTURE], "messages": chat}], tmp_path / "b", tokenizer=qwen)
+    assert ids(cauldron) == ids(usual) and len(cauldron.documents()[0].images) == 1
+
+
+@pytest.mark.parametrize(("column", "value"), [("file_name", "a.JPG"), ("jpg", {"bytes": PICTURE, "path": None})])
+def test_images_in_a_column_of_another_name_are_warned_of(tmp_path, qwen, monkeypatch, column, value):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.JPG").write_bytes(PICTURE)
+    records, advice = [{column: value, "text": "shapes"}], f'pass --images "{column}"'
+    for named in (None, "misspelled"):
+        assert advice in str(prebake.prepare(records, "out", tokenizer=qwen, images=named).info()["warnings"])
+    data = prebake.prepare(records, "out", tokenizer=qwen, images=column)
+    assert advice not in str(data.info()["warnings"]) and data.documents()[0].images[0].data == PICTURE
+
+
+def test_an_image_as_the_input_and_bad_json_get_fitting_advice(tmp_path, qwen):
+    (tmp_path / "a.jpg").write_bytes(PICTURE)
+    with pytest.raises(prebake.DataError, match="this is an image, not a data file"):
+        prebake.prepare(tmp_path / "a.jpg", tmp_path / "out", tokenizer=qwen)
+    assert "max_pixels" in run_here("show", "a.jpg", "--processor-args", "{size:1}").stderr
