@@ -73,8 +73,8 @@ _NOTES_IN_SHARDS = (
 )
 
 _IMAGES_NEED = (
-    "Images need a vision model as the tokenizer, and --images COLUMN if few records have any. Video and audio are "
-    "not supported."
+    "Video and audio are not supported. Images need a vision model's name or processor as the tokenizer, and "
+    "--images COLUMN if few records have any."
 )
 # From a code to the words for it, where those are not the code itself.
 _WORDS = {

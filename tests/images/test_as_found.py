@@ -1,5 +1,6 @@
 """Models' files, datasets and mistakes as people bring them."""
 
+import base64
 import json
 
 import pytest
@@ -94,3 +95,39 @@ def test_an_image_as_the_input_and_bad_json_get_fitting_advice(tmp_path, qwen):
     with pytest.raises(prebake.DataError, match="this is an image, not a data file"):
         prebake.prepare(tmp_path / "a.jpg", tmp_path / "out", tokenizer=qwen)
     assert "max_pixels" in run_here("show", "a.jpg", "--processor-args", "{size:1}").stderr
+
+
+def test_odd_names_of_images_work_or_are_bad_records(tmp_path, qwen):
+    (tmp_path / "a.jpg").write_bytes(PICTURE)
+    bitmap = families.saved(families.draw(60, 60), "BMP")
+    names = [f"file://{tmp_path}/a.jpg", base64.b64encode(bitmap).decode(), "a.jpg/b.jpg", "long" * 100]
+    records = [{"image": name, "caption": "shapes"} for name in names]
+    data = prebake.prepare(records, tmp_path / "out", tokenizer=qwen, image_folder=tmp_path, on_error="skip")
+    assert [document.images[0].data for document in data.documents()] == [PICTURE, bitmap]
+    assert (tmp_path / "out/rejects.jsonl").read_text().count("is missing") == 2
+
+
+@pytest.mark.parametrize("wrong", [{"do_resize": "false"}, {"size": {"longest_edge": "96"}}])
+def test_a_processors_setting_of_the_wrong_type_is_refused(tmp_path, wrong):
+    model, records = families.save_processor("smolvlm", tmp_path / "model"), [{"image": PICTURE, "caption": "shapes"}]
+    with pytest.raises(prebake.UsageError, match="processor_args"):
+        prebake.prepare(records, tmp_path / "out", tokenizer=model, processor_args=wrong)
+
+
+@pytest.mark.parametrize(
+    ("record", "left_out"),
+    [
+        ({"question": "Which?", "choices": ["round", "square"], "answer": "A"}, "choices"),
+        ({"question": "Which?", "text": "round"}, "question"),
+    ],
+)
+def test_a_part_of_the_question_that_is_left_out_is_warned_of(tmp_path, qwen, record, left_out):
+    data = prebake.prepare([{"image": PICTURE, **record}], tmp_path / "out", tokenizer=qwen)
+    assert f'leaves out "{left_out}"' in str(data.info()["warnings"])
+    assert "set processor_args" in str(data.info(seq_len=8)["warnings"])
+
+
+def test_a_header_that_was_taken_for_a_title_points_to_the_delimiter(tmp_path, qwen):
+    (tmp_path / "a.csv").write_text("image;caption\n" + "".join(f"{n}.jpg;round, and red\n" for n in range(4)))
+    with pytest.raises(prebake.DataError, match="pass --delimiter ';'"):
+        prebake.prepare(tmp_path / "a.csv", tmp_path / "out", tokenizer=qwen)

@@ -1,11 +1,12 @@
 """Bytes by path or URL. Something missing raises FileNotFoundError; every other failure is a StorageError."""
 
+import errno
 import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import BinaryIO
 
-from prebake.errors import UsageError
+from prebake.errors import StorageError, UsageError
 from prebake.files.addresses import censored, display, display_value, is_fixed, is_remote, redact, without_query
 from prebake.files.base import Chunk, FileInfo, FileSystem, Location
 from prebake.files.local import TEMPORARY, LocalFiles
@@ -74,6 +75,10 @@ def stamp(url: str) -> FileInfo:
         return stat(url)
     except (FileNotFoundError, IsADirectoryError):
         return FileInfo(url, -1, "")
+    except StorageError as error:
+        if getattr(error.__cause__, "errno", None) not in (errno.ENOTDIR, errno.ENAMETOOLONG):
+            raise
+        return FileInfo(url, -1, "")  # no file can have this name
 
 
 def exists(url: str) -> bool:

@@ -20,6 +20,7 @@ _GEMINI_PARTS = ("inline_data", "inlinedata")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _HOLDERS = ("bytes", "data", "base64", "image", "image_url", "url", "path", "source", *_GEMINI_PARTS)
 _BASE64_STARTS = ("data:", "/9j/", "iVBORw0K", "R0lGOD", "UklGR")  # the last four are JPEG, PNG, GIF and WebP
+_LONGEST_PATH = 4096  # longer text is base64, whatever its format
 _MISMATCH = "the number of images is not that of their placeholders"
 
 
@@ -73,7 +74,10 @@ def mark_images(entries: list[Any], listed: list[Reference], tags_are_text: bool
 
 def is_inline(reference: Reference) -> bool:
     """Whether this is the image itself, and not the name of its file."""
-    return isinstance(reference, bytes) or (reference.startswith(_BASE64_STARTS) and "." not in reference[-6:])
+    if isinstance(reference, bytes):
+        return True
+    too_long = len(reference) > _LONGEST_PATH and "://" not in reference
+    return too_long or (reference.startswith(_BASE64_STARTS) and "." not in reference[-6:])
 
 
 def describe(reference: Reference) -> str:

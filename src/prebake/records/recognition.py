@@ -194,7 +194,9 @@ def _fit(source: Source, kinds: list[KindName], record: Record) -> Source:
 def _unrecognised(record: Record, kinds: list[KindName]) -> BadRecord:
     way_out = _NAME_THEM
     nested = [key for key, value in record.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    if any(isinstance(value, list) and value and isinstance(value[0], int) for value in record.values()):
+    if delimiter := next((mark for mark in ";\t|" for name in record if mark in str(name)), None):
+        way_out += f". If {delimiter!r} stands between the cells of this file, pass --delimiter {delimiter!r}"
+    elif any(isinstance(value, list) and value and isinstance(value[0], int) for value in record.values()):
         way_out += "; for token ids, --input-ids"
     elif nested and not chat_columns(record):
         way_out += _how_to_flatten(record, max(nested, key=lambda key: len(record[key])))

@@ -1,10 +1,10 @@
 """Warnings about a source that works, but probably not as its author meant."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from prebake.recipe.schema import MARKER_KEYS, TEXT_KEYS, Source
-from prebake.records.columns import Record, fold, is_blank, quoted_names
+from prebake.records.columns import SYSTEM, Record, fold, is_blank, quoted_names
 from prebake.records.fields import is_template
 from prebake.tokenizer.spec import TokenizerSpec
 
@@ -20,6 +20,8 @@ def setting_warnings(
     warnings = list(_unread_escapes(given))
     if chats:
         warnings += _unread_arguments(given, spec)
+        if found.images and found.kind in ("completion", "caption"):
+            warnings += _unused_beside_images(given, found, records)
     elif found.kind == "completion":
         warnings += _unused_by_completions(given, found, records)
     if not chats and found.kind != "tokens":
@@ -60,9 +62,24 @@ def _start_token_in_dispute(spec: TokenizerSpec) -> Iterator[str]:
         )
 
 
-def _unused_by_completions(given: Source, found: Source, records: list[Record]) -> Iterator[str]:
+def _unused(names: Collection[str], found: Source, records: list[Record]) -> list[str]:
+    """The columns of these names that some record fills, and that the source does not read."""
     filled = {key: None for record in records for key, value in record.items() if not is_blank(value)}
-    unused = [key for key in filled if fold(key) in _PARTS_OF_PROMPTS and key not in (found.prompt, found.completion)]
+    return [key for key in filled if fold(key) in names and key not in (found.prompt, found.completion, found.text)]
+
+
+def _unused_beside_images(given: Source, found: Source, records: list[Record]) -> Iterator[str]:
+    unused = _unused((_PARTS_OF_PROMPTS | {"question", "query", "hint"}) - {*SYSTEM}, found, records)
+    if unused and not (given.prompt or given.text):
+        confirming = f"--prompt {found.prompt}" if found.prompt else f"--text {found.text} --images {found.images}"
+        yield (
+            f"the question about the image leaves out {quoted_names(unused)}. To include more, give --prompt a "
+            f"template, and name the reply with --completion; to confirm it, pass {confirming}."
+        )
+
+
+def _unused_by_completions(given: Source, found: Source, records: list[Record]) -> Iterator[str]:
+    unused = _unused(_PARTS_OF_PROMPTS, found, records)
     if unused and not given.prompt:
         yield (
             f'the prompt is "{found.prompt}" alone, without {quoted_names(unused)}. '

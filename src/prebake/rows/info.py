@@ -127,6 +127,7 @@ def describe(
             settings,
             order.split,
             source.repeats,
+            order.tokenizer.has_images,
         )
         warnings += [*source.warnings, *source_warnings(source.name, facts)]
     if settings.stages:

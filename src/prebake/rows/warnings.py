@@ -43,6 +43,7 @@ class SourceFacts(NamedTuple):
     settings: RowSettings
     split: Split
     repeats: Repeats | None = None
+    images: bool = False  # whether the dataset has any
 
 
 def source_warnings(name: str, facts: SourceFacts) -> list[str]:
@@ -103,6 +104,8 @@ def _cuts(source: SourceFacts) -> Iterator[str]:
         yield (
             f"has {documents} longer than {source.settings.seq_len:,} tokens: {counts['cut_documents']:,} are cut and "
             f"{counts['dropped_documents']:,} dropped, of {counts['documents']:,}. Raise seq_len to keep them whole."
+            + " To give images fewer tokens, set processor_args."
+            * source.images
         )
     if equal := counts.get("equal_pairs"):
         yield (

@@ -20,6 +20,7 @@ from prebake.tokenizer.spec import TokenizerSpec
 _TILED = ("Idefics3Processor", "SmolVLMProcessor")
 _PATCHED = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
 _FIXED = ("LlavaProcessor", "Gemma3Processor")
+_NO_SETTINGS = {"kwargs", "chat_template", "tokenizer", "image_processor", "video_processor"}
 _SMALL = 64  # pixels on each side of the image that stands in where there is none
 
 
@@ -79,6 +80,11 @@ class Processor:
                 self._texts[grid_key] = replaced["replacement"]
         except ValueError:  # Qwen's refuses an image that is 200 times as long as it is wide
             raise UnusableImage("has a shape that the processor refuses", "Crop it, or pad it") from None
+        except TypeError as error:
+            raise UsageError(
+                f"The {self.family} fails with its settings: {error}.\n"
+                "Check processor_args. Each value needs the form that it has in the model's preprocessor_config.json."
+            ) from error
         return self._texts[grid_key]
 
     def core(self, ids: NDArray[Any]) -> slice:
@@ -170,7 +176,7 @@ def _load(spec: TokenizerSpec) -> tuple[Any, dict[str, Any]]:
         raise UsageError(f"{unsupported} here: {cause}\nInstall what it needs, or correct processor_args.") from error
     if real.replace_image_token is transformers.ProcessorMixin.replace_image_token:  # type: ignore[attr-defined]
         raise UsageError(f"{unsupported}: it does not say which tokens an image becomes.\nUse another model.")
-    known = {*images.valid_kwargs.__annotations__, *inspect.signature(real).parameters}
+    known = {*images.valid_kwargs.__annotations__, *inspect.signature(real).parameters} - _NO_SETTINGS
     if unknown := [name for name in given if name not in known]:
         raise UsageError(f'processor_args: {name} has no setting "{unknown[0]}". {suggestion(unknown[0], known)}')
     # A processor has defaults of its own for some settings, which would override the image processor's.

@@ -41,7 +41,10 @@ def with_processor_args(config: bytes, args: Mapping[str, Any], tokenizer: str) 
         raise not_a_vision_model("processor_args is set", tokenizer)
     settings = json.loads(config)
     for name, value in args.items():
-        (settings if name in settings else settings["image_processor"])[name] = value
+        holder = settings if name in settings else settings["image_processor"]
+        if name.startswith("do_") and not isinstance(value, bool):  # transformers would take "false" for true
+            raise UsageError(f"processor_args: {name} is {value!r}.\nGive true or false, without quotes.")
+        holder[name] = value
     return _encoded(settings | {GIVEN: sorted(args)})
 
 

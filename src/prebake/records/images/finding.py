@@ -55,7 +55,9 @@ def _is_like_an_image(value: Reference) -> bool:
         return pictures.is_image(value)
     if value.startswith("data:"):
         return value.startswith("data:image")
-    return is_inline(value) or (value.lower().endswith(_ENDINGS) and len(value.split()) <= 3)
+    if len(value.split(maxsplit=3)) > 3:  # prose
+        return False
+    return is_inline(value) or value.lower().endswith(_ENDINGS)
 
 
 def _images_in(record: Record, column: str) -> list[Reference]:

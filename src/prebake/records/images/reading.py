@@ -98,9 +98,10 @@ class UnitImages:
         folder = self._source.image_folder or base.rpartition("/")[0] + "/" + data_file[len(base) :]
         if "\0" in path:
             raise UnusableImage("has a NUL in its name")
+        path = path.removeprefix("file://")  # as Qwen's examples write a path
         if files.is_remote(path):
             return files.absolute(path), not path.startswith(files.join(files.without_query(folder), ""))
-        path = posixpath.normpath(path.removeprefix("file://").replace("\\", "/"))  # also as Windows writes it
+        path = posixpath.normpath(path.replace("\\", "/"))  # also as Windows writes it
         if path.startswith("/"):
             return path, False
         if not files.is_remote(folder):

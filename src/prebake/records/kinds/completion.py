@@ -50,6 +50,7 @@ class Completion(DraftedKind):
                 asked, [answered] = sides.divide_chats(asked if holds_messages(asked) else [], [answered])
         if self.source.images and not holds_messages(answered):  # only a chat template says where an image goes
             reply = second.text(record, str)
+            self.note_unused(record, frozenset(columns.REASONING))
             answered = None if is_empty(reply) else [{"role": "assistant", "content": reply}]
         if holds_messages(asked) or holds_messages(answered) or self.source.images:
             if columns.is_blank(answered):
