@@ -1,7 +1,6 @@
-"""Tiny vision models of each family, their real processors, and images drawn for the tests."""
+"""Tiny vision models of each family, their real processors, and chats for them."""
 
 import functools
-import io
 import json
 import random
 from pathlib import Path
@@ -10,9 +9,9 @@ import numpy as np
 import torch
 import transformers as t
 import trl
-from PIL import Image, ImageDraw
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from tests.images.drawing import draw, saved
 from tests.support import sentences
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -30,23 +29,6 @@ _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "n
 _TILES = ["<fake_token_around_image>", "<global-img>", *(f"<row_{r}_col_{c}>" for r in (1, 2, 3) for c in (1, 2, 3))]
 _QWEN = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _GEMMA = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
-
-
-def draw(width, height, seed=0, mode="RGB"):
-    """Some coloured shapes, which differ with the seed and with any rotation."""
-    rng, image = random.Random(seed), Image.new("RGBA", (width, height), (200, 220, 255, 0))
-    for _ in range(6):
-        x, y = rng.randrange(width), rng.randrange(height)
-        ImageDraw.Draw(image).ellipse((x, y, x + width // 2, y + height // 3), (*rng.choices(range(256), k=3), 255))
-    return image.convert(mode)
-
-
-def saved(image, form="JPEG", orientation=None, **options):
-    if orientation:
-        options["exif"] = Image.Exif()
-        options["exif"][0x0112] = orientation
-    image.save(file := io.BytesIO(), form, **options)
-    return file.getvalue()
 
 
 def _tokenizer(special, end, start="<s>", adds_start=False, **more):

@@ -13,7 +13,8 @@ import prebake
 from prebake.tokenizer.processor import shared_processor
 from prebake.tokenizer.spec import load_tokenizer
 from tests.images import families
-from tests.images.families import FAMILIES, SMOLVLM, draw, image_chats, through_processor, trained_text
+from tests.images.drawing import draw
+from tests.images.families import FAMILIES, SMOLVLM, image_chats, through_processor, trained_text
 from tests.support import write_jsonl
 
 pytestmark = pytest.mark.slow
