@@ -52,6 +52,10 @@ def loaded_once(spec, spellings=None):
 
 @pytest.fixture
 def threaded_workers(monkeypatch):
+    use_threaded_workers(monkeypatch)
+
+
+def use_threaded_workers(monkeypatch):
     monkeypatch.setattr("prebake.build.executors.local.WorkerProcess", ThreadedWorker)
     monkeypatch.setattr("prebake.build.processes.head_start", lambda output, executor: nullcontext())
     monkeypatch.setattr("prebake.tokenizer.engine.Reference", loaded_once)

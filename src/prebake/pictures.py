@@ -2,7 +2,6 @@
 
 import base64
 import io
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from prebake.errors import require
@@ -16,6 +15,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"GIF8", b"BM", b"II*\0", b"MM\0*")
 _ORIENTATION = 0x0112
 _SIDEWAYS = (5, 6, 7, 8)
+_PNG_ROTATIONS = (b"eXIf", b"Raw profile type", b"XML:com.adobe.xmp")  # the chunks that may hold one
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
@@ -31,11 +31,10 @@ def measure(data: bytes) -> tuple[int, int]:
     """The width and height of an image once it is upright. JPEG, PNG and WebP files are checked without decoding."""
     pil = require("PIL.Image", "vision")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            image = pil.open(io.BytesIO(data), formats=FORMATS)
-            if image.width * image.height > MOST_PIXELS:
-                raise pil.DecompressionBombError
-            return _upright_size(image, data)
+        image = pil.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MOST_PIXELS:
+            raise pil.DecompressionBombError
+        return _upright_size(image, data)
     except UnusableImage:
         raise
     except pil.DecompressionBombError:
@@ -50,13 +49,14 @@ def _upright_size(image: Any, data: bytes) -> tuple[int, int]:
     if image.format in ("JPEG", "MPO"):
         if data.find(b"\xff\xd9", image.fp.tell()) < 0:  # the header has been read, and with it any thumbnail
             raise UnusableImage("is cut short or damaged")
-    elif image.format == "PNG" and not any(key in data for key in (b"eXIf", b"Raw profile type", b"tiff:Orientation")):
+    elif image.format == "PNG" and all(data.find(key, image.fp.tell()) < 0 for key in _PNG_ROTATIONS):
         image.verify()
-        return int(image.width), int(image.height)  # asked for a rotation, Pillow would decode the whole file
     elif image.format != "WEBP":
         return decode(data).size
+    # PNG's own method would decode the file, in case a rotation stands behind the pixels.
+    orientation = require("PIL.Image", "vision").Image.getexif(image).get(_ORIENTATION)
     width, height = image.size
-    return (height, width) if image.getexif().get(_ORIENTATION) in _SIDEWAYS else (width, height)
+    return (height, width) if orientation in _SIDEWAYS else (width, height)
 
 
 def decode(data: bytes) -> "Image":

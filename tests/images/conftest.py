@@ -13,7 +13,7 @@ def smolvlm(tmp_path_factory):
 
 
 @pytest.fixture
-def prepare(tmp_path, smolvlm):
+def prepare(tmp_path, smolvlm, threaded_workers):
     """prepare(records, **settings) writes the records beside the test's images, and prepares them."""
 
     def run(records, out="out", **settings):

@@ -16,8 +16,9 @@ from tests.images import families
 from tests.images.drawing import draw
 from tests.images.families import FAMILIES, SMOLVLM, image_chats, through_processor, trained_text
 from tests.support import write_jsonl
+from tests.threaded import use_threaded_workers
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("threaded_workers")]
 
 
 @pytest.fixture(scope="module", params=[*FAMILIES, "llava-next"])
@@ -26,7 +27,9 @@ def prepared(request, tmp_path_factory):
     records = image_chats(folder, 12)
     tokenizer = families.save_processor(family, folder / "model")
     chats = write_jsonl(folder / "chats.jsonl", records)
-    data = prebake.prepare(chats, folder / "out", tokenizer=tokenizer, workers=1, seq_len=640)
+    with pytest.MonkeyPatch.context() as patch:  # each worker process would import transformers anew
+        use_threaded_workers(patch)
+        data = prebake.prepare(chats, folder / "out", tokenizer=tokenizer, workers=1, seq_len=640)
     return family, data, [through_processor(families.processor(family), record, folder) for record in records], records
 
 

@@ -53,6 +53,7 @@ def test_a_thumbnail_does_not_hide_a_cut_and_a_trailer_is_no_damage():
         pictures.measure(data[:-500])
 
 
+@pytest.mark.filterwarnings("ignore:Image size")
 @pytest.mark.parametrize("side", [9_500, 60_000])
 def test_too_many_pixels_are_refused_by_the_header(side):
     data = saved(draw(8, 8), "PNG")

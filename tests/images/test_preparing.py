@@ -19,9 +19,9 @@ from prebake import files
 from tests.images import families
 from tests.images.drawing import draw, saved
 from tests.images.families import image_chats, through_processor, trained_text
-from tests.support import SMOL, dataset_files, ids_of, run, write_jsonl
+from tests.support import SMOL, dataset_files, ids_of, run_here, write_jsonl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("threaded_workers")]
 
 JPEG = saved(draw(90, 30))
 BASE64 = base64.b64encode(JPEG).decode()
@@ -270,7 +270,7 @@ def test_a_changed_image_is_noticed_and_only_its_shard_is_built(smolvlm, tmp_pat
         image.write_bytes(original)
         assert prepared()[0].documents()[1].images[0].data == original
 
-    assert run("clean", out).returncode == 0
+    assert run_here("clean", out).returncode == 0
     assert others not in dataset_files(out / "images").values()
     image.write_bytes(others)
     assert prepared()[0].documents()[1].images[0].data == others
@@ -279,11 +279,11 @@ def test_a_changed_image_is_noticed_and_only_its_shard_is_built(smolvlm, tmp_pat
 def test_a_damaged_image_reaches_no_row_and_is_built_again(prepare, tmp_path):
     chats = write_jsonl(tmp_path / "chats.jsonl", [chat(PLACE, TEXT, image="a.jpg")])
     data, [stored] = prepare(chats), (tmp_path / "out/images").glob("*/*")
-    assert run("verify", tmp_path / "out", "--retokenize").returncode == 0
+    assert run_here("verify", tmp_path / "out", "--retokenize").returncode == 0
     stored.write_bytes(JPEG[:-1] + b"\0")
     with pytest.raises(prebake.StorageError, match="is damaged"):
         data.rows()[0]
-    assert f"{stored.name} is damaged" in run("verify", tmp_path / "out").stderr
+    assert f"{stored.name} is damaged" in run_here("verify", tmp_path / "out").stderr
     stored.unlink()
     assert prepare(chats).rows()[0]["images"][0].data == JPEG
 
@@ -310,8 +310,8 @@ def test_images_are_lent_and_mix_with_text(prepare, smolvlm, tmp_path):
     found = {row.source: [image.data for image in row["images"]] for row in data.rows(num_rows=8)}
     assert found == {"seen": [JPEG], "web": []}
     assert not (tmp_path / "out/images").exists()
-    assert run("verify", tmp_path / "out").returncode == 0
-    assert "has images" in run("export", tmp_path / "out", "--to", "parquet", tmp_path / "exported").stderr
+    assert run_here("verify", tmp_path / "out").returncode == 0
+    assert "has images" in run_here("export", tmp_path / "out", "--to", "parquet", "-o", tmp_path / "exported").stderr
     with pytest.raises(prebake.UsageError, match="another processor"):
         prepare({"sources": sources}, processor_args={"do_image_splitting": False})
 
@@ -322,9 +322,9 @@ def test_show_info_and_the_report_name_each_image(prepare, tmp_path):
     tokens = around[-1] - around[0] + 1
     assert (data.info()["images"], data.info()["image_tokens"]) == (1, tokens)
     for arguments in ((), ("--row", 0)):
-        assert f"What is it?⟨image 90×30, {tokens} tokens⟩<end" in run("show", tmp_path / "out", *arguments).stdout
-    assert f"1 ({tokens / len(ids):.1%} of the tokens" in run("info", tmp_path / "out").stdout
-    assert run("report", tmp_path / "out", "-o", tmp_path / "page.html").returncode == 0
+        assert f"What is it?⟨image 90×30, {tokens} tokens⟩<end" in run_here("show", tmp_path / "out", *arguments).stdout
+    assert f"1 ({tokens / len(ids):.1%} of the tokens" in run_here("info", tmp_path / "out").stdout
+    assert run_here("report", tmp_path / "out", "-o", tmp_path / "page.html").returncode == 0
     page = (tmp_path / "page.html").read_text()
     assert page.count('<img src="data:image/webp') == 1
     assert "of its tokens are images" in page

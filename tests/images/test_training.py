@@ -12,7 +12,7 @@ from trl import SFTConfig, SFTTrainer
 import prebake
 from tests.images import families
 from tests.images.families import image_chats, through_processor
-from tests.support import ROOT, kill_marked
+from tests.support import ROOT, kill_marked, sentences, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,10 @@ def on_two_ranks(dataset, folder, *arguments):
 
 @pytest.mark.timeout(600)
 def test_two_ranks_are_killed_and_resume_exactly(prepare, tmp_path):
-    rows = prepare(image_chats(tmp_path, 40), seq_len=160).rows()[:16]
+    chats = write_jsonl(tmp_path / "chats.jsonl", image_chats(tmp_path, 30))
+    text = write_jsonl(tmp_path / "text.jsonl", sentences(20))
+    sources = [{"paths": [chats], "weight": 2}, {"paths": [text], "weight": 1}]
+    rows = prepare({"sources": sources}, seq_len=200).rows()[:16]
     assert any(bool(one["images"]) != bool(other["images"]) for one, other in zip(rows[::2], rows[1::2], strict=True))
     assert any(len(row["seq_lengths"]) > 1 and row["images"] for row in rows)
     assert on_two_ranks(tmp_path / "out", tmp_path / "unbroken") == [0, 0]
@@ -64,7 +67,7 @@ def test_the_sft_trainers_loss_is_that_of_the_chats_alone(family, packing, prepa
             model(**through_processor(real, record, tmp_path), labels=labels).loss.item() * document.loss_mask.sum()
         )
 
-    one_step = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(data.rows()), "max_steps": 1}
+    one_step = {"per_device_train_batch_size": len(data.rows()), "max_steps": 1}
     args = SFTConfig(str(tmp_path / "run"), use_cpu=True, bf16=False, report_to="none", save_strategy="no", **one_step)
     trainer = SFTTrainer(model=model, processing_class=real, **prebake.hf.trainer_kwargs(data, args))
     assert args.dataloader_num_workers
