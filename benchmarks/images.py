@@ -68,10 +68,11 @@ def count_tokens(record):
 
 def run_processor(path, settings, count):
     """The peer: every image goes through the processor, on all cores. Prints the seconds after its start-up."""
-    from transformers import AutoProcessor
+    from transformers import AutoProcessor, PreTrainedTokenizerFast
 
     global PROCESSOR, FOLDER
     PROCESSOR, FOLDER = AutoProcessor.from_pretrained(SMOLVLM, **json.loads(settings)), Path(path).parent
+    PROCESSOR.tokenizer = PreTrainedTokenizerFast.from_pretrained(SMOLVLM)  # its own class ignores a step of the file
     records = list(map(json.loads, Path(path).read_text().splitlines()[: int(count)]))
     start = time.perf_counter()
     with multiprocessing.get_context("fork").Pool(CORES) as pool:

@@ -147,3 +147,15 @@ def test_the_real_smolvlm_by_its_name(tmp_path):
     data.save_tokenizer(tmp_path / "served")
     served = through_processor(AutoProcessor.from_pretrained(tmp_path / "served"), records[2], tmp_path)
     assert served["input_ids"].tolist() == references[2]["input_ids"].tolist()
+
+
+def test_a_processor_object_decides_where_it_departs_from_its_tokenizer_file(prepare, tmp_path):
+    records, real = image_chats(tmp_path, 2)[1:], AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
+    records[0]["messages"][1]["content"][0]["text"] = "a  1"
+    theirs = through_processor(real, records[0], tmp_path)["input_ids"][0].tolist()
+    assert prepare(records, tokenizer=real).documents()[0].input_ids.tolist() == theirs
+
+    data = prepare(records, tokenizer=SMOLVLM, processor_args={"do_image_splitting": False})
+    data.save_tokenizer(tmp_path / "served")
+    served = through_processor(AutoProcessor.from_pretrained(tmp_path / "served"), records[0], tmp_path)
+    assert data.documents()[0].input_ids.tolist() == served["input_ids"][0].tolist()
