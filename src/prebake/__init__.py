@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from prebake.rows.documents import Document
     from prebake.rows.rows import Rows
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DataError",
     "Dataset",

@@ -12,6 +12,8 @@ from prebake.errors import BadRecord
 from prebake.images import NAME, NO_IMAGES, START, between, gathered
 from prebake.order.arrays import Ints, offsets_of, run_of
 
+IGNORE = -100  # the label that losses leave out
+
 RECORD = "record"  # the column that holds the index of each document's record among those that were encoded
 HASH = "hash"  # of each document's ids
 OPENING = "opening"  # how many characters of a chat precede its first turn: the system prompt, and tools

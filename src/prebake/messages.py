@@ -85,6 +85,8 @@ _WORDS = {
     "pairs, name it with --completion",
     'this record comes with images ("{}"), and only text is supported': 'this record comes with images ("{}"), but '
     "the source is read as text alone",
+    'this record comes with {} ("{}"), and only text is supported': 'this record comes with {} ("{}"), which prebake '
+    "does not support",
     "If its text stands alone, drop that column in a transform": f"{_IMAGES_NEED} If the text stands alone, drop that "
     "column in a transform",
     "Remove it with a transform: only text is supported": f"{_IMAGES_NEED} Otherwise, remove it with a transform",

@@ -20,7 +20,7 @@ from prebake.recipe.schema import RowSettings
 from prebake.rows.dataset import stored_of
 from prebake.rows.rows import order_of
 from prebake.rows.state import resume
-from prebake.store import pages
+from prebake.store import packing, pages
 from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, encode_manifest
 from prebake.store.shard import Shard, serialize_shard, shard_path, split_counts
 from prebake.store.versions import replace_manifest
@@ -299,7 +299,7 @@ def test_a_later_state_reads_no_shard_until_the_machines_cache_is_gone(data, tmp
     loader = loaded(data.rows(seq_len=24), 4, after(data.rows(), 4, 20), True)
     state, expected = saved(loader), rows_of(loader)
     with monkeypatch.context() as patched:
-        patched.setattr(pages, "_Block", None)
+        patched.setattr(packing, "Block", None)
         order = pickle.loads(pickle.dumps(resume(order_of(data.rows(seq_len=24)), state, 4, False).run.order))
         assert ids(prebake.Rows(order)[80:]) == expected
     resumed = loaded(data.rows(seq_len=24), 4, state)

@@ -55,6 +55,8 @@ class Receipts:
     def name(self, task: Task) -> str:
         reuse, unit_size = self._settings.receipt_keys[task.source], self._settings.recipe.unit_size
         ranges = tuple(FileRange(sources.portable(span.file), span.start, span.stop) for span in task.ranges)
+        if task.scale > 1:  # a new commit on the hub may change an image, and leave the file that names it alone
+            reuse = identity.key_of(reuse, [span.file.url for span in task.ranges if files.is_fixed(span.file.url)])
         # The source's number is left out, so that receipts outlast a new order of sources.
         return identity.receipt_key(reuse, unit_size, msgspec.structs.replace(task, source=0, ranges=ranges)) + ".json"
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 
 from prebake import messages
+from prebake.documents import IGNORE
 from prebake.records.columns import Record
 from prebake.records.transform.running import Skip, TransformTokenizer
 
-IGNORED = -100
 _SPACES = (" ", "\n", "\t")
 _LAST_WORD = re.compile(r"\s?\S{0,16}\s{0,32}\Z")
 _FIRST_WORD = re.compile(r"\s{0,32}\S{0,8}")
@@ -106,7 +106,7 @@ def labels_after(tokenizer: TransformTokenizer, prompt: str, answer: str, ids: l
     if ids[:masked] != own:
         masked -= len(tokenizer.encode(prompt, False))
         masked += sum(end <= len(prompt) for _, end in tokenizer.ranges(prompt + answer))
-    return [IGNORED] * len(ids[:masked]) + ids[masked:]
+    return [IGNORE] * len(ids[:masked]) + ids[masked:]
 
 
 def labels_by_markers(
@@ -120,7 +120,7 @@ def labels_by_markers(
     if not starts:
         raise Skip(messages.NO_MARKER)
     stops = _find(_marker_ids(tokenizer, instruction), ids) if instruction else []
-    labels = [IGNORED] * len(ids)
+    labels = [IGNORE] * len(ids)
     for start in starts if instruction else starts[-1:]:
         stop = next((place for place in stops if place >= start), len(ids))
         labels[start:stop] = ids[start:stop]

@@ -15,7 +15,8 @@ from prebake.rows.rows import Rows
 from prebake.rows.state import Run, resume
 from prebake.rows.warnings import show_new_warnings
 from prebake.torch.batch import BatchFormat
-from prebake.torch.models import UNPACKED, check_documents_apart, packed_format, warn_of_model
+from prebake.torch.models import packed_format, warn_of_model
+from prebake.torch.probe import UNPACKED, check_documents_apart
 
 _KEY = "prebake"  # among the callbacks' states in trainer_state.json
 _ONE_PROCESS_EACH = "Start one process for each GPU, with torchrun or accelerate launch."

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from prebake.documents import IGNORE
 from prebake.records.serving import served_tokenizer
 from prebake.rows.order import RowOrder
-from prebake.rows.reader import IGNORE
 from prebake.rows.rows import Row
 from prebake.torch.batch import Batch, BatchFormat
 from prebake.torch.models import image_fields, is_packed

@@ -8,13 +8,13 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
+from prebake.documents import IGNORE
 from prebake.errors import UsageError
 from prebake.hf.sets import RowSet, TrainSet, ValidationSet
 from prebake.order.arrays import Ints
 from prebake.records.serving import served_tokenizer
 from prebake.rows.order import RowOrder, judged_kind
 from prebake.rows.printing import decode
-from prebake.rows.reader import IGNORE
 from prebake.rows.rows import Row, sides_of
 from prebake.store.tokenizer import read_tokenizer
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from prebake.documents import LABEL, MARGIN
+from prebake.documents import IGNORE, LABEL, MARGIN
 from prebake.errors import MissingFile
 from prebake.images import Image, gathered
 from prebake.order.arrays import Ints, offsets_of
@@ -23,7 +23,6 @@ from prebake.store.shard import ShardReader, token_dtype
 
 T = TypeVar("T")
 
-IGNORE = -100  # the label that losses leave out
 FILLER = -1  # the position of a row that is all padding
 _PADDING = -1  # the layout of a segment that is padding
 _SHORTEST_FILLER = 2  # a model needs a token to predict, even if it has no label

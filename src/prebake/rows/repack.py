@@ -12,11 +12,12 @@ from prebake.files.local import explained
 from prebake.identity import layout_key
 from prebake.recipe.schema import RowSettings, Split
 from prebake.rows.layout import Layout
+from prebake.store.block import LeftOut
 from prebake.store.cache import machine_cache
 from prebake.store.folder import LAYOUTS, Folder
 from prebake.store.lazy_shards import with_documents
 from prebake.store.manifest import Page, SourceEntry
-from prebake.store.pages import LeftOut, contents_of, group_pages, naming_records, pack_page
+from prebake.store.pages import contents_of, group_pages, naming_records, pack_page
 from prebake.store.sealed import seal, unseal
 
 _SLOW_SHARDS = 1000  # packing more than this is a wait worth explaining

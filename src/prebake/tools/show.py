@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prebake.documents import CHOSEN_TOKENS, IMAGES, LABEL, MARGIN
+from prebake.documents import CHOSEN_TOKENS, IGNORE, IMAGES, LABEL, MARGIN
 from prebake.errors import UsageError
 from prebake.images import between
 from prebake.order.arrays import offsets_of, run_of
 from prebake.places import Origin
 from prebake.rows.documents import Document, values_of
 from prebake.rows.printing import decode, sides
-from prebake.rows.reader import IGNORE, trace_row
+from prebake.rows.reader import trace_row
 from prebake.rows.rows import Rows, order_of
 
 

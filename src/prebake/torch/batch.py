@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from prebake.documents import IGNORE
 from prebake.errors import UsageError
 from prebake.order.arrays import Ints, offsets_of
-from prebake.rows.reader import IGNORE, Tokens
+from prebake.rows.reader import Tokens
 from prebake.rows.rows import Rows, sides_of
 from prebake.torch.images import ImageFields, Placed
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from prebake.documents import IGNORE
 from prebake.errors import DataError, UsageError
 from prebake.images import Image
 from prebake.order.arrays import Ints
 from prebake.records.serving import stored_spec
-from prebake.rows.reader import IGNORE
 from prebake.runtime.cores import usable_cores
 from prebake.store.manifest import TokenizerEntry
 from prebake.tokenizer.processor import Processed, Processor, shared_processor

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prebake import messages
+from prebake.documents import IGNORE
 from prebake.errors import BadRecord
 from prebake.order.arrays import Ints
 from prebake.recipe.schema import Source
@@ -15,7 +16,6 @@ from prebake.records import columns
 from prebake.records.columns import Record
 from prebake.records.kinds.base import Candidate, Found, Kind
 
-_IGNORED = -100
 _LENGTHS = ("seq_lengths", "seq_lens")  # of the examples in a packed record: TRL's name, and torchtune's
 
 # The examples of a record, of which only a packed one has several. Each is its ids, and which of them are trained.
@@ -73,7 +73,7 @@ class Tokens(Kind[ReadyIds]):
         if source.train_on != "everything":
             labels = beside(source.labels or "labels")
             if labels is not None:
-                trained = labels != _IGNORED
+                trained = labels != IGNORE
                 if len(wrong := np.flatnonzero(kept & trained & (labels != ids))):
                     raise BadRecord(
                         f"the label at position {wrong[0]} is {labels[wrong[0]]} but the id there is {ids[wrong[0]]}",

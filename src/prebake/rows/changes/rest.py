@@ -17,9 +17,9 @@ from prebake.rows.changes.saved import Portion, Stint, parsed
 from prebake.rows.layout import Layout
 from prebake.rows.repack import layout_of
 from prebake.rows.shuffling import shuffle_of
+from prebake.store.block import LeftOut
 from prebake.store.folder import Folder
 from prebake.store.manifest import SourceEntry
-from prebake.store.pages import LeftOut
 from prebake.store.shard import ShardReader
 
 _ROWS_AT_ONCE = 2**20

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prebake.documents import DocumentBatch
+from prebake.documents import IGNORE, DocumentBatch
 from prebake.identity import key_of
-from prebake.rows.reader import IGNORE
 from prebake.tools.export.judged import mismatched, named_sides, verdict_columns
 
 FILE_TOKENS = 2**26

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prebake.documents import CHOSEN_TOKENS, LABEL, MARGIN, DocumentBatch
+from prebake.documents import CHOSEN_TOKENS, IGNORE, LABEL, MARGIN, DocumentBatch
 from prebake.order.arrays import offsets_of
 from prebake.recipe.schema import Split
 from prebake.rows.order import judged_kind
-from prebake.rows.reader import IGNORE
 from prebake.rows.rows import Rows, order_of
 from prebake.store.drops import kept_documents
 from prebake.store.folder import Folder

@@ -11,11 +11,10 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from prebake.build.exported import FOOTER_KEY, ExportFacts
-from prebake.documents import DocumentBatch
+from prebake.documents import IGNORE, DocumentBatch
 from prebake.identity import canonical
 from prebake.order.arrays import Ints, offsets_of
 from prebake.places import Origin
-from prebake.rows.reader import IGNORE
 from prebake.tools.export.chunks import ORIGIN, ORIGINS, SEQ_LENGTHS
 from prebake.tools.export.judged import named_sides, verdict_columns
 

@@ -1,0 +1,97 @@
+"""The documents of a block, as packing sees them: their lengths, their masks and their images, but no token."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from prebake import images
+from prebake.order import spans
+from prebake.order.arrays import Ints, offsets_of, run_of
+from prebake.recipe.schema import Split
+from prebake.store.drops import dropped_documents
+from prebake.store.folder import Folder
+from prebake.store.shard import Shard, ShardReader
+
+
+class LeftOut(NamedTuple):
+    """Tokens that are not packed. `spans` gives those of a shard, by its position, as `order.spans.united` does."""
+
+    key: str  # stands for all of them
+    spans: Callable[[int], Ints]
+
+    def from_shard(self, first: int) -> "LeftOut":
+        """The same, for the shards from this position on."""
+        return LeftOut(f"{self.key}+{first}", lambda shard: self.spans(first + shard))
+
+
+class Block:
+    """The documents of a block, numbered through its shards. One that is dropped or wholly left out has length 0."""
+
+    def __init__(self, folder: Folder, shards: Sequence[Shard], split: Split, left_out: LeftOut | None = None) -> None:
+        opened = [ShardReader(folder.open(shard)) for shard in shards]
+        numbers = [shard.documents(split) for shard in shards]
+        offsets = [reader.offsets(some) for reader, some in zip(opened, numbers, strict=True)]
+        self._shards, self._numbers = shards, numbers
+        self.shard = np.repeat(np.arange(len(shards)), [len(n) for n in numbers])
+        self.start = np.concatenate([edges[:-1] for edges in offsets])
+        self.length = np.concatenate([np.diff(edges) for edges in offsets])
+        self._first = offsets_of(self.length)
+        columns = [reader.columns(some) for reader, some in zip(opened, numbers, strict=True)]
+        self.columns = {name: np.concatenate([each[name] for each in columns]) for name in columns[0]}
+        self.images = images.NO_IMAGES  # with places among the block's tokens
+        if any(shard.images for shard in shards):
+            places = offsets_of([edges[-1] - edges[0] for edges in offsets])
+            parts = enumerate(zip(opened, offsets, strict=True))
+            self.images = np.concatenate([images.gathered(r.images, e[:1], e[-1:], places[[n]]) for n, (r, e) in parts])
+        self._trained_before: Ints | None = None
+        if any(reader.masked for reader in opened):
+            masks = [reader.mask(int(e[0]), int(e[-1])) for reader, e in zip(opened, offsets, strict=True)]
+            self._trained_before = offsets_of(np.concatenate(masks))
+        for first, shard in zip(offsets_of(list(map(len, numbers))), shards, strict=False):
+            self.length[first + dropped_documents(folder, shard, split)] = 0
+        self._left_out: Ints | None = None  # as offsets among the block's tokens
+        if left_out:
+            firsts = offsets_of([edges[-1] - edges[0] for edges in offsets])
+            own = (left_out.spans(n).clip(e[0], e[-1]) - e[0] + firsts[n] for n, e in enumerate(offsets))
+            self._left_out = spans.united(*own)
+            self.length = self.length * (np.bincount(self.pieces(self.length)[0], minlength=len(self.length)) > 0)
+
+    def pieces(self, kept: Ints) -> tuple[Ints, Ints, Ints]:
+        """What is to be packed of the first so many tokens of each document: document, start within it, and length."""
+        if self._left_out is None:
+            return np.arange(len(kept)), np.zeros_like(kept), kept
+        document, start, stop = spans.without(self._first[:-1], self._first[:-1] + kept, self._left_out)
+        return document, start - self._first[document], stop - start
+
+    def locate(self, document: int) -> tuple[Shard, int]:
+        """A document's shard, and its number there."""
+        shard = int(self.shard[document])
+        return self._shards[shard], self._numbers[shard][document - int(np.searchsorted(self.shard, shard))]
+
+    def trained(self, documents: Ints, start: Ints | int, stop: Ints | int) -> Ints:
+        """How many tokens from `start` to `stop` of each of these documents the loss mask trains."""
+        first = self._first[documents]
+        ends = np.stack((first + start, first + stop))
+        trained: Ints = np.diff(ends if self._trained_before is None else self._trained_before[ends], axis=0)[0]
+        return trained
+
+    def before_images(self, documents: Ints, cuts: Ints | int) -> Ints:
+        """Where to cut these documents: as asked, or else before the image that stands there."""
+        return images.safe_cuts(self.images, self._first[documents] + cuts) - self._first[documents]
+
+    def images_in(self, documents: Ints, start: Ints, length: Ints) -> Ints:
+        """The table of the images in these segments."""
+        return images.gathered(self.images, first := self._first[documents] + start, first + length, first)
+
+    def with_images_above(self, tokens: int) -> Ints:
+        """The documents that hold an image of more than so many tokens."""
+        return run_of(self._first, self.images[images.lengths(self.images) > tokens, images.START])
+
+    def end_of_reply(self, document: int, limit: int) -> int:
+        """The end of the last run of trained tokens that lies whole in the first `limit` of a longer document, or 0."""
+        if self._trained_before is None:
+            return 0
+        first = self._first[document]
+        mask = np.diff(self._trained_before[first + 1 : first + limit + 2])  # the first token has no label
+        return int((np.flatnonzero(mask[:-1] > mask[1:]) + 2).max(initial=0))
