@@ -10,7 +10,7 @@ import prebake
 from tests.images import families
 from tests.images.drawing import draw, saved
 from tests.images.families import image_chats
-from tests.support import write_jsonl
+from tests.support import sentences, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -112,3 +112,15 @@ def test_a_text_source_that_spells_the_image_token_is_explained(chats, prepare, 
     rows = prepare({"sources": [{"paths": [chats[0]], "limit": 3}, {"paths": [text]}]}).rows()
     with pytest.raises(prebake.DataError, match="special_tokens: text"):
         list(prebake.torch.Loader(rows, len(rows)))
+
+
+def test_a_run_takes_up_images_but_not_another_processor(chats, prepare, tmp_path):
+    text = {"name": "text", "paths": [write_jsonl(tmp_path / "text.jsonl", sentences(9))], "weight": 1}
+    both = {"sources": [text, {"name": "seen", "paths": [chats[0]], "limit": 9, "weight": 1}], "seq_len": 300}
+    state = prebake.torch.Loader(prepare({"sources": [text], "seq_len": 300}).rows(), 1).state_dict()
+    loader = prebake.torch.Loader(prepare(both).rows(), 1)
+    loader.load_state_dict(state, allow_changes=True)
+    assert {batch.sources[0] for batch in loader} == {"text", "seen"}
+    other = prebake.torch.Loader(prepare(both, processor_args={"do_image_splitting": False}).rows(), 1)
+    with pytest.raises(prebake.UsageError, match="the image processor's settings have changed"):
+        other.load_state_dict(loader.state_dict(), allow_changes=True)

@@ -103,7 +103,8 @@ class ImageFields:
         except OSError as error:
             raise DataError(
                 f"An image of {image.width}×{image.height} pixels has a sound header but cannot be decoded ({error}).\n"
-                "Find it with prebake show --step, replace it, prepare again, and resume with allow_changes."
+                "Find it with prebake show --step, and pass over that step with loader.skip(1). Replace the image "
+                "before the next run."
             ) from None
         processed = self.processor.process(decoded)
         if len(processed.ids) != image.stop - image.start:
@@ -137,7 +138,7 @@ class ImageFields:
         if np.isin(ids, self._image_ids).sum() != sum(np.isin(one.ids, self._image_ids).sum() for one in images):
             raise DataError(
                 f"A source without images spells {self.processor.placeholder}, which the model takes for an image.\n"
-                "Give that source special_tokens: text, prepare again, and resume with allow_changes."
+                "Give that source special_tokens: text, and prepare again."
             )
 
     @functools.cached_property

@@ -8,6 +8,7 @@ import msgspec
 
 from prebake import files, identity
 from prebake.errors import StorageError
+from prebake.images import PROCESSOR
 from prebake.rows.changes.additions import Additions
 from prebake.rows.changes.saved import Refusal, State, reading_settings, weighted_names
 from prebake.store.folder import Folder
@@ -143,7 +144,10 @@ class Earlier:
         manifests = (manifest for manifest in self._manifests() if self._holds(manifest, source))
         if not (former and (present := next(manifests, None))):
             return
-        if former.tokenizer.files != present.tokenizer.files:
+        changed = {name for name, _ in former.tokenizer.files.items() ^ present.tokenizer.files.items()}
+        if PROCESSOR in changed and any(shard.images for shard in source.shards):
+            yield "the image processor's settings have changed"
+        if changed - {PROCESSOR}:
             yield "the tokenizer's special tokens or template have changed"
         old, new = (_written(manifest, source.name) for manifest in (former, present))
         for key in {**old, **new}:
