@@ -6,12 +6,13 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+import yaml
 
 import prebake
 from prebake.tools.clean import clean
 from prebake.torch import Loader
 from tests.services.web import Static
-from tests.support import ids_of, write_jsonl
+from tests.support import ids_of, run_here, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -78,3 +79,43 @@ def test_a_follower_and_a_prepared_dataset_refuse_each_others_states(tmp_path):
         opened.load_state_dict(followed.state_dict(), allow_changes=True)
     with pytest.raises(prebake.UsageError, match="state is of a prepared dataset"):
         followed.load_state_dict(opened.state_dict(), allow_changes=True)
+
+
+def test_a_remote_dataset_with_drop_lists_is_loaded(tmp_path):
+    twice = write_jsonl(tmp_path / "twice.jsonl", texts("a", 6) * 2)
+    prebake.prepare(twice, tmp_path / "out", dedupe="exact", packing="none", **SMALL)
+    once = prebake.prepare(write_jsonl(tmp_path / "once.jsonl", texts("a", 6)), tmp_path / "once", **SMALL)
+    with Static(tmp_path) as server:
+        rows = prebake.open(f"{server.url}/out", cache=tmp_path / "cache").rows()
+        assert sorted(read(Loader(rows, 1, flatten=True))) == sorted(map(tuple, ids_of(once.documents())))
+
+
+def kubeflow(folder, recipe, *flags):
+    sources = [{"name": name, "paths": [f"s3://corpus/{name}"], "weight": 1} for name in "ab"]
+    (folder / "recipe.yaml").write_text(yaml.safe_dump({"tokenizer": "owner/model", "sources": sources, **recipe}))
+    job = ["--name", "run", "--image", "a:1", "--trainer-image", "b:1", "--script", "/train.py"]
+    return run_here("kubeflow", folder / "recipe.yaml", *job, *flags)
+
+
+def test_stages_reach_the_pods_of_kubeflow(tmp_path):
+    weights = {"a": 1, "b": 3}
+    stages = [{"from_row": 5, "weights": weights}, {"from_tokens": "9B", "weights": weights}]
+    config_map = next(yaml.safe_load_all(kubeflow(tmp_path, {"stages": stages}).stdout))
+    shipped = yaml.safe_load(config_map["data"]["0-recipe.yaml"])["stages"]
+    given = [{key: value for key, value in stage.items() if value} for stage in shipped]
+    assert given == [stages[0], {"from_tokens": 9 * 10**9, "weights": weights}]
+    assert kubeflow(tmp_path, {"stages": shipped}).returncode == 0
+
+
+def test_kubeflow_refuses_to_follow_a_build_that_cannot_be_followed(tmp_path):
+    refused = kubeflow(tmp_path, {"dedupe": "near"}, "--follow")
+    assert refused.returncode == 2
+    assert "Remove --follow" in refused.stderr
+
+
+def test_a_source_that_is_much_of_a_test_set_is_warned_of(tmp_path):
+    questions = texts("one two three four five six seven eight nine ten eleven twelve thirteen", 1)
+    train = write_jsonl(tmp_path / "train.jsonl", questions + texts("a", 3))
+    test_set = write_jsonl(tmp_path / "test.jsonl", questions)
+    warnings = prebake.prepare(train, tmp_path / "out", decontaminate=[str(test_set)], **SMALL).info()["warnings"]
+    assert any("skips 1 of 4" in warning and "show --dropped" in warning for warning in warnings)

@@ -49,7 +49,7 @@ class Shipment:
             plain["decontaminate"] = [self._source(test_set, recipe.folder) for test_set in recipe.decontaminate]
         for text in _strings(plain):
             refuse_credentials(text, "The recipe", queries=False)
-        self._add(RECIPE, to_yaml({**plain, **recipe.rows.not_default()}).encode())
+        self._add(RECIPE, to_yaml({**plain, **msgspec.to_builtins(recipe.rows.not_default())}).encode())
         return recipe
 
     def add_file(self, path: str) -> str:

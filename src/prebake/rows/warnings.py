@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from prebake.messages import (
     BAD_RECORD,
+    CONTAMINATED,
     DUPLICATE,
     HELD_OUT,
     NEAR_DUPLICATE,
@@ -134,7 +135,11 @@ def _all_examples(source: SourceFacts) -> str:
 def _skips(source: SourceFacts) -> Iterator[str]:
     skips = {code: count for code, count in source.counts["skips"].items() if code not in _ASKED_FOR}
     if (skipped := sum(skips.values())) > _MANY_SKIPS * source.examples:
-        yield f"skips {skipped:,} of {_all_examples(source)}: {by_reason(skips)}. Check that this is meant."
+        advice = "Check that this is meant"
+        # Many duplicates are usual. So many test items are not: the test set may be a train split, or hold boilerplate.
+        if any(code.startswith(CONTAMINATED.format("")) for code in skips):
+            advice += ": prebake show --dropped prints such documents, and what they matched"
+        yield f"skips {skipped:,} of {_all_examples(source)}: {by_reason(skips)}. {advice}."
     if BAD_RECORD in skips:
         yield f"has bad records: {skips[BAD_RECORD]:,} set aside. {REJECTS} says where and why."
 

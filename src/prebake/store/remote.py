@@ -246,10 +246,10 @@ def prefetch(
 ) -> None:
     """Start downloading the chunks of these (file, tensor, start, stop) slices, and return at once."""
     background = _backgrounds.get(os.getpid()) or _backgrounds.setdefault(os.getpid(), _Background())
-    by_file: dict[Stored, list[tuple[str, int, int]]] = {}
+    by_path: dict[str, tuple[Stored, list[tuple[str, int, int]]]] = {}  # a shard with a drop list has no hash
     for stored, name, start, stop in slices:
-        by_file.setdefault(stored, []).append((name, start, stop))
-    for stored, parts in by_file.items():
+        by_path.setdefault(stored.path, (stored, []))[1].append((name, start, stop))
+    for stored, parts in by_path.values():
         if is_open(stored):
             background.enqueue(open_file, cache, stored, parts)
         else:

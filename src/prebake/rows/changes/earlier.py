@@ -70,7 +70,7 @@ class Earlier:
             "the data is not the same (its documents, its tokenizer or its sources have changed), and no version in "
             f"{files.display(self._folder.url)} has the data that the state was saved on",
             "If prebake clean removed it, or it lay in another folder, prepare the earlier recipe here and then the "
-            "present one again.",
+            "present one again. Or, if a source is gone from the recipe, put it back with a weight of 0.",
         )
 
     def source(self, name: str, fingerprint: str) -> SavedData:
@@ -135,7 +135,7 @@ class Earlier:
             named = additions.added_files()
             gains.append(f"has {count:,} new documents" + (f", in {_listed(named)}" if named else ""))
         if additions.drops_differ:
-            gains.append("drops other documents, from the next pass on")
+            gains.append("drops other documents, from the next pass on (the present pass still holds them)")
         if additions.corrected:
             gains.append(f"has {additions.corrected:,} shards that this release corrects, from the next pass on")
         return f"{name} {', and '.join(gains) or 'has the same train documents in other shards'}"

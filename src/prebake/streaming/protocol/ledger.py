@@ -85,8 +85,9 @@ class Ledger:
         if not self.entries[name.number].agrees(entry):
             raise DataError(
                 f"Pool {name.number} of this stream holds other documents than when its state was saved.\n"
-                "Restore the input files as they were, or start without the saved state. If prebake was upgraded, "
-                "it may have corrected these documents: the release that saved the state can go on with it."
+                "Restore the input files and the recipe, with its test sets, as they were, or start without the "
+                "saved state. If prebake was upgraded, it may have corrected these documents: the release that saved "
+                "the state can go on with it."
             )
 
     def catch_up(self, cached: CachedLedger) -> bool:

@@ -12,7 +12,7 @@ from prebake.streaming.protocol.pools import PoolEntry
 from prebake.streaming.reader.strands import Strands
 from prebake.streaming.reader.supply import PoolSupply
 
-_PREPARED_CAN = "A prepared dataset can take this change."
+_PREPARED_CAN = "A run that starts on a prepared dataset can take this change, but a stream's state does not fit one."
 
 
 class Changeable(Protocol):
@@ -68,7 +68,7 @@ class StreamResuming(Generic[Order]):
             raise Refusal(
                 "the sources or their weights are not the same. A stream without weights cannot take that, since its "
                 "sources share their pools",
-                f"{_PREPARED_CAN} So can a stream whose sources all have weights.",
+                f"{_PREPARED_CAN} A stream whose sources all have weights can take it too.",
             )
         self._check_files(old, new)
         yield from (f'source "{name}" is no longer read' for name in old if name not in new)
