@@ -39,12 +39,23 @@ def batches_and_states(rows):
     return digests, json.loads(json.dumps(states[:-1]))
 
 
+def held_by(document):
+    """The ids and the mask, and whatever else a pair, feedback or a chat with images has."""
+    if getattr(document, "chosen", None) is not None:
+        return [held_by(document.chosen), held_by(document.rejected), document.margin]
+    images = [
+        [i.start, i.stop, i.width, i.height, digest(bytes(i.data).hex())] for i in getattr(document, "images", ())
+    ]
+    label = getattr(document, "label", None)
+    return [document.input_ids.tolist(), document.loss_mask.tolist(), *images, *([] if label is None else [label])]
+
+
 def contents(data):
     """For each source: its skips and notes, and the number and a digest of each split's documents."""
     found = {}
     for name, info in data.info()["sources"].items():
         found[name] = {"skips": info["skips"], "notes": info["notes"]}
         for split in SPLITS:
-            documents = [(d.input_ids.tolist(), d.loss_mask.tolist()) for d in data.documents(name, split)]
+            documents = [held_by(document) for document in data.documents(name, split)]
             found[name][split] = [len(documents), digest(documents)]
     return found

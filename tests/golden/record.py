@@ -293,6 +293,10 @@ def record(name, scratch):
     if any(source["validation"][0] for source in expected["contents"].values()):
         held_out = prebake.stream(recipe, scratch / "caches" / f"{name}-validation", split="validation", workers=1)
         expected |= {"prepared validation": reading(data.rows("validation")), "streamed validation": reading(held_out)}
+    finish(folder, expected)
+
+
+def finish(folder, expected):
     shutil.rmtree(folder / "dataset/.prebake")
     entries = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in expected.items())
     (folder / "expected.json").write_text("{\n" + ",\n".join(entries) + "\n}\n")

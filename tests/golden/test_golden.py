@@ -1,4 +1,4 @@
-"""What release 1 prepared and streamed. If a test here fails, the code is wrong: the files are never regenerated."""
+"""What earlier releases stored. If a test here fails, the code is wrong: the files are never regenerated."""
 
 import json
 import os
@@ -6,8 +6,10 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
+import xxhash
 
 import prebake
 from tests.golden import receipts
@@ -19,6 +21,9 @@ CASES = ["chats", "fms", "transform", "rejects", "gzip", "csv", "parquet", "mix"
 # Release 1 wrote the transform's absolute path into these shards, so no other folder gets their bytes.
 FAILING = "failing-transform"
 ALL_CASES = [*CASES, FAILING]
+STREAMED_BY_0_2 = ["preference", "feedback", "decontaminated", "stages"]
+CASES_OF_0_2 = [*STREAMED_BY_0_2, "deduplicated", "images"]
+RECORDED_LENDER = "/srv/golden/recorded/deduplicated/dataset"
 AS_IF_IN_THE_RECORDED_FOLDER = """
 from prebake.errors import BadRecord
 
@@ -113,7 +118,7 @@ def rejected_places(folder):
     return [(reject["source"], reject["file"].rpartition("/inputs/")[2], reject["line"]) for reject in rejects]
 
 
-@pytest.mark.parametrize("case", ALL_CASES)
+@pytest.mark.parametrize("case", [*ALL_CASES, *CASES_OF_0_2])
 def test_the_stored_dataset_opens_verifies_and_resumes(tmp_path, case):
     folder = shutil.copytree(stored(case), tmp_path / "copy")
     assert_reads_as_recorded(prebake.open(folder), case)
@@ -154,7 +159,7 @@ def test_a_failing_transform_resumes_where_it_lay_under_release_1(tmp_path, inpu
     assert_resumes(prebake.stream(f"{FAILING}.yaml", tmp_path / "cache", workers=1), expected(FAILING)["streamed"])
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *STREAMED_BY_0_2])
 def test_a_stream_resumes_on_an_empty_cache(tmp_path, case):
     for split, reading in readings(case, "streamed").items():
         assert_resumes(prebake.stream(f"{case}.yaml", tmp_path / split, split=split, workers=1), reading)
@@ -182,6 +187,43 @@ def test_preparing_over_the_receipts_of_release_1_builds_no_shard_again(tmp_path
         for name in ("manifest.json", "rejects.jsonl", ".prebake/finished.json"):
             (out / name).unlink()
     assert_prepare_keeps(out, receipts.CASE)
+
+
+@pytest.mark.usefixtures("threaded_workers")
+@pytest.mark.parametrize("case", CASES_OF_0_2)
+def test_a_case_of_0_2_prepared_anew_has_the_same_shards_and_resumes(tmp_path, case):
+    data = prebake.prepare(f"{case}.yaml", tmp_path / "out", workers=1)
+    assert_shards(tmp_path / "out", case)
+    assert_reads_as_recorded(data, case)
+
+
+@pytest.mark.usefixtures("threaded_workers")
+def test_a_borrowed_source_opens_and_resumes_as_stored_and_prepared_anew(tmp_path):
+    lender = str(shutil.copytree(stored("deduplicated"), tmp_path / "recorded/deduplicated/dataset"))
+    folder = shutil.copytree(stored("borrowed"), tmp_path / "copy")
+    # The manifest holds the lender's address. It gets the present one, and a new checksum as docs/format.md defines it.
+    body, key, rest = (folder / "manifest.json").read_text().rpartition('"checksum"')
+    body = body.replace(RECORDED_LENDER, lender).replace(quote(RECORDED_LENDER, safe=""), quote(lender, safe=""))
+    checksum = xxhash.xxh3_64_hexdigest(body.rpartition(",")[0].encode())
+    (folder / "manifest.json").write_text(body + key + rest.replace(manifest(folder)["checksum"], checksum))
+    assert_reads_as_recorded(prebake.open(folder), "borrowed")
+    assert_reads_as_recorded(prebake.prepare("borrowed.yaml", tmp_path / "out", workers=1), "borrowed")
+
+
+@pytest.mark.usefixtures("threaded_workers")
+def test_a_state_after_a_change_resumes_on_the_stored_dataset_and_on_one_prepared_anew(tmp_path):
+    reading = expected("changed")["prepared"]
+    opened = prebake.open(shutil.copytree(stored("changed"), tmp_path / "copy"))
+    prebake.prepare("before-change.yaml", tmp_path / "out", workers=1)
+    for data in (opened, prebake.prepare("changed.yaml", tmp_path / "out", workers=1)):
+        assert_contents(data, "changed")
+        assert batches(data.rows(), reading["state"]) == reading["rest"]
+
+
+def test_a_state_after_a_change_resumes_in_a_stream(tmp_path):
+    reading = expected("changed")["streamed"]
+    rows = prebake.stream("changed-stream.yaml", tmp_path / "cache", workers=1)
+    assert batches(rows, reading["state"]) == reading["rest"]
 
 
 @pytest.mark.slow

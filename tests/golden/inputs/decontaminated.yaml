@@ -1,0 +1,11 @@
+tokenizer: tokenizer
+unit_size: 2048
+seq_len: 96
+seed: 7
+shuffle_window: 4096
+decontaminate:
+- test-set.jsonl
+sources:
+- name: long
+  paths:
+  - long.jsonl

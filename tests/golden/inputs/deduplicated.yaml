@@ -1,0 +1,13 @@
+tokenizer: tokenizer
+unit_size: 2048
+seq_len: 96
+seed: 7
+shuffle_window: 4096
+dedupe: near
+sources:
+- name: long
+  paths:
+  - long.jsonl
+- name: copies
+  paths:
+  - copies.jsonl
