@@ -94,6 +94,15 @@ def test_a_write_that_fails_midway_publishes_nothing(tmp_path, job):
     assert dataset_files(out) == expected
 
 
+def test_what_a_kill_left_in_any_folder_is_swept_away(tmp_path, threaded_workers):
+    left = [tmp_path / "out" / folder / f".0{files.TEMPORARY}" for folder in ("shards", "tokenizers/0a", "images/0a")]
+    for path in (*left, tmp_path / "out/.prebake/claimed"):
+        path.parent.mkdir(parents=True)
+        path.write_text("half")
+    prebake.prepare(write_jsonl(tmp_path / "a.jsonl", sentences(3)), tmp_path / "out", tokenizer=GPT2)
+    assert [path for path in left if path.exists()] == []
+
+
 def test_a_full_disk_says_what_to_do(tmp_path):
     def chunks():
         yield b"half"

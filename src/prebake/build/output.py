@@ -12,7 +12,7 @@ from prebake.files.local import explained
 from prebake.identity import COMPANION_VERSION, canonical, checksum_of
 from prebake.images import PROCESSOR
 from prebake.records.kinds import KINDS
-from prebake.store.folder import IMAGES, MANIFEST, TENSOR_FOLDERS, WORK, Folder
+from prebake.store.folder import IMAGES, MANIFEST, TENSOR_FOLDERS, TOKENIZERS, WORK, Folder
 from prebake.store.images import images_of
 from prebake.store.lenders import lender_of
 from prebake.store.manifest import Manifest, NewerFormat, encode_manifest, manifest_checksum, read_manifest
@@ -109,7 +109,9 @@ def publish(output: str, manifest: Manifest, stamp: str, engine: str) -> None:
 
 def remove_temporary_files(output: str) -> None:
     """Delete what killed workers left half written. Only for the holder of the lease."""
-    for folder in (output, *(files.join(output, name) for name in TENSOR_FOLDERS)):
+    parents = (files.join(output, name) for name in (TOKENIZERS, IMAGES))
+    nested = [path for parent in parents for name in files.names(parent) if os.path.isdir(path := f"{parent}/{name}")]
+    for folder in (output, *(files.join(output, name) for name in TENSOR_FOLDERS), *nested):
         for name in files.names(folder):
             if name.endswith(files.TEMPORARY):
                 files.remove(files.join(folder, name))

@@ -16,6 +16,7 @@ from prebake.store.versions import earlier_versions, unused_files, used_paths
 def run_facts(outcome: Outcome) -> dict[str, Any]:
     return {
         "finished": outcome.manifest is not None,
+        "version": outcome.manifest and version_of(outcome.manifest),
         "shards_built": outcome.shards_built,
         "shards_reused": outcome.shards_reused,
         "engine": outcome.engine,
