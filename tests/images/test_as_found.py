@@ -128,6 +128,16 @@ def test_a_part_of_the_question_that_is_left_out_is_warned_of(tmp_path, qwen, re
 
 
 def test_a_header_that_was_taken_for_a_title_points_to_the_delimiter(tmp_path, qwen):
-    (tmp_path / "a.csv").write_text("image;caption\n" + "".join(f"{n}.jpg;round, and red\n" for n in range(4)))
+    rows = [f"{n}.jpg;round, and red\n" for n in range(3)] + ["3.jpg;round, red; and small\n"]
+    (tmp_path / "a.csv").write_text("image;caption\n" + "".join(rows))
     with pytest.raises(prebake.DataError, match="pass --delimiter ';'"):
         prebake.prepare(tmp_path / "a.csv", tmp_path / "out", tokenizer=qwen)
+
+
+def test_paths_between_img_tags_are_warned_of(tmp_path, qwen):
+    def warnings(question):
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": "Shapes."}]
+        return str(prebake.prepare([{"messages": messages}], tmp_path / "out", tokenizer=qwen).info()["warnings"])
+
+    assert "<img>" in warnings("Picture 1: <img>photos/a.jpg</img>\nWhat is this?")
+    assert "<img>" not in warnings('What does <img src="a.jpg"> do?')

@@ -110,6 +110,7 @@ def test_a_stream_notices_a_changed_image(smolvlm, tmp_path):
 def test_a_text_source_that_spells_the_image_token_is_explained(chats, prepare, tmp_path):
     text = write_jsonl(tmp_path / "text.jsonl", ["An <image> tag."])
     rows = prepare({"sources": [{"paths": [chats[0]], "limit": 3}, {"paths": [text]}]}).rows()
+    assert "training stops at that row" in str(rows.info()["warnings"])
     with pytest.raises(prebake.DataError, match="special_tokens: text"):
         list(prebake.torch.Loader(rows, len(rows)))
 

@@ -105,3 +105,10 @@ def test_the_delimiter_and_encoding_can_be_named(tmp_path):
         records(path, encoding="base64")
     with pytest.raises(DataError, match="line 2 is not valid ascii"):
         records(path, encoding="ascii")
+
+
+@pytest.mark.parametrize("delimiter", [";", "\t"])
+def test_a_decimal_comma_in_every_row_is_no_delimiter(tmp_path, delimiter):
+    lines = ["Satz|Note", "Guten Tag|1,5", "Bis bald|2,0", "Danke|3,5"]
+    path = put(tmp_path / "a.csv", "".join(line.replace("|", delimiter) + "\n" for line in lines))
+    assert records(path) == [dict(zip(("Satz", "Note"), line.split("|"), strict=True)) for line in lines[1:]]

@@ -12,7 +12,7 @@ from prebake.build.inputs import Inputs
 from prebake.errors import BadRecord, UsageError
 from prebake.recipe.schema import Source
 from prebake.records.columns import Record
-from prebake.records.images.finding import column_like_images, find_images
+from prebake.records.images.finding import column_like_images, find_images, has_img_tags
 from prebake.records.recognition import transformed
 from prebake.sources import Task
 from prebake.sources.tasks import IMAGE_SCALE
@@ -36,6 +36,11 @@ def plan_images(
     if not (found and found.seen) and (other := column_like_images(_sample(inputs, number, source, tasks))):
         warn(f'"{other}" seems to hold images, which are not used. To train on them, pass --images "{other}".')
     if not found:
+        if has_img_tags(_sample(inputs, number, source, tasks)):
+            warn(
+                "<img>PATH</img> stays text, and its image is not used. To train on it, let a transform write <image> "
+                'there, and list the paths in a column "images".'
+            )
         if wanted:
             raise UsageError(
                 f'Source "{source.name}" is of the kind caption, but has no image.\nName them with --images.'

@@ -15,6 +15,7 @@ from prebake.messages import (
     HELD_OUT,
     NEAR_DUPLICATE,
     SEAM_IN_A_WORD,
+    SPELLED,
     UNUSED,
     by_reason,
     note_warnings,
@@ -152,6 +153,14 @@ def _seams(source: SourceFacts) -> Iterator[str]:
         )
 
 
+def _stray_image_tokens(source: SourceFacts) -> Iterator[str]:
+    if source.images and not source.counts.get("images") and SPELLED in source.counts["notes"]:
+        yield (
+            "has no images, and spells special tokens. If one is the model's image token, such as <image>, training "
+            "stops at that row. Give the source special_tokens: text."
+        )
+
+
 def _verdicts(source: SourceFacts) -> Iterator[str]:
     if source.examples < _ENOUGH_TO_TELL:
         return
@@ -178,4 +187,4 @@ def _duplicates(source: SourceFacts) -> Iterator[str]:
 
 
 # Each gives the ends of sentences that begin with: Source "name"
-_CHECKS = (_no_rows, _duplicates, _verdicts, _many_passes, _cuts, _skips, _seams)
+_CHECKS = (_no_rows, _duplicates, _verdicts, _many_passes, _cuts, _skips, _seams, _stray_image_tokens)

@@ -26,7 +26,7 @@ class _Row(NamedTuple):
 
 
 class _Guess(NamedTuple):
-    score: tuple[bool, bool, float]
+    score: tuple[bool, bool, float, int]
     delimiter: str
     header: _Row
     titles: int
@@ -104,7 +104,7 @@ def _guess(head: bytes, start: int, delimiter: str, known: frozenset[str], quoti
     below = rows[titles:]
     agreement = sum(len(row.cells) == len(header.cells) for row in below) / len(below)
     several = len(header.cells) > 1 and (bool(familiar) or (agreement > 0.8 and len(below) > titles))
-    return _Guess((bool(familiar), several, agreement), delimiter, header, titles)
+    return _Guess((bool(familiar), several, agreement, -titles), delimiter, header, titles)
 
 
 def _below_titles(rows: list[_Row]) -> bool:

@@ -1,5 +1,6 @@
 """Whether a source has images. Chats of text alone may come first, so this looks further than recognition does."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
@@ -48,6 +49,11 @@ def column_like_images(records: Iterable[Record]) -> str | None:
                 if any(map(_is_like_an_image, references(value))):
                     return name
     return None
+
+
+def has_img_tags(records: Iterable[Record]) -> bool:
+    """Whether these records name images in their text, as those for the first Qwen-VL do."""
+    return any(re.search(r"<img>[^<>]+</img>", str(record)) for record in islice(records, _FIRST))
 
 
 def _is_like_an_image(value: Reference) -> bool:
