@@ -143,3 +143,17 @@ def test_records_are_no_test_set(tmp_path):
 def test_showing_a_recipe_says_that_nothing_is_dropped_yet(recipe, capsys, caplog):
     assert main(["show", str(recipe[0]), "--tokenizer", GPT2, "-n", "1"]) == 0
     assert "shown before dedupe and decontaminate" in capsys.readouterr().err + caplog.text
+
+
+@pytest.mark.parametrize("allow_changes", [False, True])
+def test_a_stream_does_not_resume_under_other_test_sets(recipe, tmp_path, allow_changes):
+    from prebake.torch import Loader
+
+    def loader(cache, test_sets):
+        return Loader(prebake.stream(tmp_path / "train.jsonl", tmp_path / cache, decontaminate=test_sets, **SMALL), 1)
+
+    plain, screened = loader("a", []), loader("b", [tmp_path / "math.jsonl"])
+    for one, other in ((plain, screened), (screened, plain)):
+        one.load_state_dict(one.state_dict(), allow_changes=allow_changes)
+        with pytest.raises(prebake.UsageError, match="test sets"):
+            other.load_state_dict(one.state_dict(), allow_changes=allow_changes)

@@ -93,7 +93,12 @@ class Plan:
 
     @cached_property
     def stream_fingerprint(self) -> str:
-        plain = identity.stream_fingerprint(self.settings.recipe, self.settings.settings_keys, self.ranges())
+        return self._screened(
+            identity.stream_fingerprint(self.settings.recipe, self.settings.settings_keys, self.ranges())
+        )
+
+    def _screened(self, plain: str) -> str:
+        """A stream's fingerprint with the test sets in it, since what they drop moves all later rows."""
         return identity.key_of(plain, self._screen_key) if self._screen_key else plain
 
     @property
@@ -110,14 +115,15 @@ class Plan:
         spans: list[list[identity.Range]] = [[] for _ in recipe.sources]
         for source, span in self.ranges():
             spans[source].append(span)
-        return [
+        plain = (
             identity.stream_fingerprint(
                 replace(recipe, sources=tuple(recipe.sources[n] for n in numbers)),
                 [keys[n] for n in numbers],
                 ((place, span) for place, n in enumerate(numbers) for span in spans[n]),
             )
             for numbers in selections
-        ]
+        )
+        return list(map(self._screened, plain))
 
     def with_tokenizer_key(self, key: str) -> "Plan":
         """A plan that gives the fingerprints of another tokenizer. It is not for building."""

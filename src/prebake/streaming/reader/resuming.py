@@ -58,8 +58,8 @@ class StreamResuming(Generic[Order]):
             )
         if not self._saved:
             raise Refusal(
-                "the data is not the same (its files, its tokenizer or its sources have changed), and a stream's "
-                "order depends on each source's whole list of files",
+                "the data is not the same (its files, its tokenizer, its test sets or its sources have changed), and a "
+                "stream's order depends on each source's whole list of files",
                 "A stream with weights takes new files as a new source. To leave a source out, give it a weight of 0.",
             )
         old = self._read(self._saved, state.weights, state.settings.stages)
@@ -122,13 +122,13 @@ class StreamResuming(Generic[Order]):
     def _check_files(self, old: dict[str, str], new: dict[str, str]) -> None:
         if other := [name for name in new if old.get(name, new[name]) != new[name]]:
             raise Refusal(
-                f'the data is not the same: source "{other[0]}" has other files or settings, or the tokenizer is '
-                "another. A stream cannot take that, since its order depends on a source's whole list of files",
+                f'the data is not the same: source "{other[0]}" has other files or settings, or the tokenizer or the '
+                "test sets are others. A stream cannot take that, since its order depends on all of a source's data",
                 "It takes new files as a new source.",
             )
         if not old.items() & self._present.items():
             raise Refusal(
-                "the data is not the same: no source is as it was, so the tokenizer may be another",
+                "the data is not the same: no source is as it was, so the tokenizer or the test sets may be others",
                 "Keep one of the earlier sources in the recipe, with a weight of 0.",
             )
 
