@@ -129,6 +129,7 @@ def test_info_reads_no_token(out, command):
     info = json.loads(result)
     assert (status, info["documents"], info["tokens"]) == (0, 300, sum(map(len, gpt2_ids(TEXTS))))
     assert f"{info['tokens']:,}" in command("info", out)[1]
+    assert info["version"] == prebake.open(out).version
 
 
 def test_show_marks_the_trained_text_and_previews_write_nothing(tmp_path, command, monkeypatch):

@@ -290,3 +290,12 @@ def test_mistakes_are_refused(tmp_path, monkeypatch, capsys, arguments, message)
     assert message in printed.err
     assert "hunter2" not in printed.err
     assert not printed.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "memory"),
+    [([], "5Gi"), (["--unit-size", "256MiB"], "11Gi"), (["--unit-size", "256MiB", "--memory", "7Gi"], "7Gi")],
+)
+def test_larger_units_get_more_memory(flags, memory):
+    (container,) = pod_of(jobs_of(by_kind(generate(*SIMPLE, *flags)))["prepare"])["containers"]
+    assert container["resources"]["limits"] == {"cpu": "4", "memory": memory}

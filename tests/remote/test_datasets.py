@@ -143,3 +143,11 @@ def test_two_ranks_download_an_epoch_about_once(prepared, s3, s3_proxy, tmp_path
         rank.join()
     assert [rank.exitcode for rank in ranks] == [0, 0]
     assert size <= s3_proxy.downloaded("/shards/") < 1.25 * size
+
+
+def test_a_bucket_that_borrows_from_a_folder_is_warned(prepared, s3, tmp_path, tokenizer, caplog):
+    recipe = {"sources": [{"prepared": prepared}]}
+    prebake.prepare(recipe, tmp_path, **tokenizer)
+    assert "a local folder" not in caplog.text
+    prebake.prepare(recipe, s3, **tokenizer)
+    assert "a local folder" in caplog.text

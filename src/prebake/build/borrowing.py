@@ -37,6 +37,11 @@ def settle_loan(source: Source, tokenizer: TokenizerSpec, output: str | None) ->
         )
     if output and os.path.realpath(output) == os.path.realpath(url):
         raise UsageError(f"{_place(source)}, which is the output itself.\nName another folder as the output.")
+    if output and files.is_remote(output) and not files.is_remote(url):
+        logging.getLogger("prebake").warning(
+            f"{_place(source)}, a local folder, and nothing is copied to {files.display(output)}. Every machine that "
+            "trains needs that folder at the same path. If they lack it, borrow from a copy in a bucket."
+        )
     try:
         lender = read_version(url, source.version)
         if not source.version and output:

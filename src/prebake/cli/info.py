@@ -20,9 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from prebake import api
 
-    info = api.open(arguments.dataset).info(arguments.global_batch_size, **given_settings(arguments))
+    data = api.open(arguments.dataset)
+    info = data.info(arguments.global_batch_size, **given_settings(arguments))
     if arguments.json:
-        print(json.dumps(info, indent=2))
+        print(json.dumps({**info, "version": data.version}, indent=2))
         return
     print(printable("\n".join([*_overview(info), "", *_table(info), *_stages(info), *_remarks(info)])))
     for warning in info["warnings"]:

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from prebake.errors import UsageError
@@ -13,7 +14,7 @@ from prebake.identity import key_of
 from prebake.kubeflow.additions import Additions
 from prebake.kubeflow.downloads import plan_downloads
 from prebake.kubeflow.job import Job, Object, Runtime
-from prebake.kubeflow.runtime import FOLDER_VARIABLES, INITIALIZERS, STEPS, replicated_jobs
+from prebake.kubeflow.runtime import FOLDER_VARIABLES, INITIALIZERS, STEPS, memory_of, replicated_jobs
 from prebake.kubeflow.shipping import Shipment
 from prebake.kubeflow.text import literal, to_yaml
 from prebake.kubeflow.trainers import trainer_command
@@ -45,6 +46,8 @@ def write_job(job: Job, own_runtime: Runtime | None, inputs: list[str], settings
     downloads = plan_downloads(job, shipment.dataset_paths, any(source.transform for source in recipe.sources))
     additions = Additions(job, downloads, volume)
     claims = [_claim(job, job.claim_name, own_runtime)] if job.claim_name and not job.claim else []
+    if own_runtime:
+        own_runtime = replace(own_runtime, memory=memory_of(own_runtime, recipe.unit_size))
     runtimes = [_own_runtime(own_runtime, additions)] if own_runtime else []
     return to_yaml(config_map, *claims, *runtimes, _train_job(job, command, additions))
 

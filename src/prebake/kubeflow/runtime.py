@@ -3,6 +3,7 @@
 Nothing here depends on a recipe or a job. Those come as the variables and volumes of `additions.py`.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -58,10 +59,15 @@ def _initializer(runtime: Runtime, name: str, folders: Folders) -> Object:
     return _job(_pod(runtime, container), ancestor=name)
 
 
+def memory_of(runtime: Runtime, unit_size: int = 0) -> str:
+    """The memory of a prepare pod. A worker needs about ten times the unit that it builds."""
+    return runtime.memory or f"{math.ceil(runtime.cpus * max(1, 10 * unit_size / 2**30)) + 1}Gi"
+
+
 def _prepare(runtime: Runtime, name: str, folders: Folders) -> Object:
     """The step `prepare`, or `finish`, which runs it again: parts that saw different inputs write no manifest."""
     pods = runtime.parts if name == "prepare" else 1
-    resources = {"cpu": str(runtime.cpus), "memory": runtime.memory or f"{runtime.cpus + 1}Gi"}
+    resources = {"cpu": str(runtime.cpus), "memory": memory_of(runtime)}
     arguments = ["prepare", f"{SHIPPED}/{RECIPE}", "-o", "$(PREBAKE_DATA)", "--workers", str(runtime.cpus)]
     variables = [_HOME]
     if pods > 1:

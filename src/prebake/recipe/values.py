@@ -79,6 +79,8 @@ def convert(values: Mapping[str, Any], schema: type[S], place: str) -> S:
         way_out = suggestion(str(values[key]), words) if words else _wanted(cause)
         if key in ("validation", "train", "max_bad_records"):
             way_out = "Give a share from 0 to 1, such as 0.05 for 5%."
+        elif key in ("from_row", "from_tokens"):
+            way_out = "Give a count, 1 or more, such as 90000, 500M or 9B."
         raise UsageError(f"{place}: {key} cannot be {display_value(values[key])}. {way_out}") from None
 
 
@@ -125,6 +127,11 @@ def _stages(listed: Any, place: str) -> list[Stage]:
     listed = () if listed is None else listed
     if not isinstance(listed, list | tuple) or not all(isinstance(item, Mapping | Stage) for item in listed):
         raise UsageError(f"{place}: stages must be a list such as [{{from_row: 9000, weights: {{web: 1, math: 3}}}}].")
+    if any(isinstance(item, Mapping) and "from_step" in item for item in listed):
+        raise UsageError(
+            f"{place}: a stage has no from_step, since a recipe does not know the batch size.\n"
+            "Give from_row, which is the step times the global batch size."
+        )
     return [
         item if isinstance(item, Stage) else convert(item, Stage, f"{place}, stage {number}")
         for number, item in enumerate(listed, 1)
