@@ -38,6 +38,12 @@ def pytest_xdist_auto_num_workers():
     return usable_cores() + 1
 
 
+def pytest_itemcollected(item):
+    """Starting the S3 server takes seconds in every worker that needs it."""
+    if "s3_endpoint" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_modifyitems(items):
     """Puts the longest files first, then the others that have slow tests, and keeps the order within a file."""
 

@@ -19,6 +19,7 @@ def test_mark(): pass
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("required", "status", "counts"), [("", 0, "5 skipped"), ("1", 1, "2 failed, 3 errors")])
 def test_skips_fail_where_everything_must_run(tmp_path, required, status, counts):
     shutil.copy(ROOT / "tests/conftest.py", tmp_path)

@@ -87,6 +87,7 @@ def expected_documents(path):
     return [openai(record) for record in lines(content)]
 
 
+@pytest.mark.slow
 def test_every_file_gets_the_references_ids_and_masks(public_data, tmp_path):
     paths = [path for path in sorted((public_data / "files").iterdir()) if path.name != "dpo_chat.jsonl"]
     recipe = {"sources": [{"name": path.name, "paths": [path]} for path in paths]}

@@ -58,7 +58,7 @@ def checksums(rows, rank=0, ranks=1, barrier=None):
     return sums
 
 
-@pytest.mark.parametrize("store", ["s3", "gs"])
+@pytest.mark.parametrize("store", [pytest.param("s3", marks=pytest.mark.slow), "gs"])
 @pytest.mark.slow
 def test_a_bucket_is_input_and_output_and_a_change_is_noticed(store, request, tokenizer):
     root, texts = request.getfixturevalue(store), sentences(300)

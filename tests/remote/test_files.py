@@ -23,7 +23,7 @@ TREE = ["a.jsonl", "ab.txt", ".hidden", "d/b.jsonl", "d/e/c.jsonl", "d/.e/c.json
 QUIRKS = [(), ("no ranges",), ("no etag",), ("gzip",), ("no ranges", "no etag", "no length"), ("no ranges", "gzip")]
 
 
-@pytest.fixture(params=["s3", "gs"])
+@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.slow), "gs"])
 def bucket(request):
     return request.getfixturevalue(request.param)
 

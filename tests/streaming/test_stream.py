@@ -42,7 +42,7 @@ def write(folder, form):
     return folder
 
 
-@pytest.mark.parametrize("form", ["jsonl", "parquet", "gzip"])
+@pytest.mark.parametrize("form", ["jsonl", "parquet", pytest.param("gzip", marks=pytest.mark.slow)])
 def test_an_epoch_holds_each_document_once_and_leaves_a_dataset(tmp_path, form):
     inputs = write(tmp_path / "in", form)
     streamed = documents_in(prebake.stream(inputs, tmp_path / "cache", **SMALL))
