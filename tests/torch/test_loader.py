@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 import threading
 from itertools import islice
 from types import SimpleNamespace
@@ -152,6 +154,38 @@ def test_the_thread_ends_with_its_iterator_and_passes_errors_on(tmp_path):
     with pytest.raises(prebake.StorageError, match="missing"):
         list(loader)
     assert loader.step == 25
+
+
+HOLDS_ITS_ITERATOR = """
+import atexit, sys, threading, time
+
+def reading():
+    return any(thread.name == "prebake-prefetch" for thread in threading.enumerate())
+
+@atexit.register  # the first to be registered runs last
+def at_the_very_end():
+    print(reading())
+    try:
+        list(batches)
+    except RuntimeError as error:
+        print(error)
+
+import prebake
+
+batches = iter(prebake.torch.Loader(prebake.open(sys.argv[1]).rows(epochs=100), 2, flatten=True))
+for _ in range(3):
+    time.sleep(0.01)
+    next(batches)
+print(reading())
+"""
+
+
+def test_the_thread_ends_before_python_does(tmp_path):
+    make(tmp_path, Made([16] * 200))
+    command = [sys.executable, "-c", HOLDS_ITS_ITERATOR, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == ["True", "False", "No more batches are read, because Python is shutting down."]
 
 
 @pytest.mark.parametrize("flatten", [False, True])

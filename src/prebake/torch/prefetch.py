@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from itertools import chain, islice, repeat
@@ -49,10 +50,19 @@ def _from_thread(items: Iterator[T], depth: int) -> Generator[T, None, None]:
             if not group:
                 return
 
+    def stop() -> None:
+        stopped.set()
+        turns.put(None)
+        with suppress(RuntimeError):  # the collector may close this generator in that very thread
+            thread.join(timeout=1)  # it may be waiting on a stream, and then ends later
+        ready.put(([], RuntimeError("No more batches are read, because Python is shutting down.")))
+
     thread = threading.Thread(target=produce, name="prebake-prefetch", daemon=True)
     turns.put(None)
     turns.put(None)
     thread.start()
+    # This also runs at exit. A thread that is inside torch while Python shuts down aborts the whole process.
+    stop_once = weakref.finalize(thread, stop)
     try:
         while True:
             group, error = ready.get()
@@ -63,7 +73,4 @@ def _from_thread(items: Iterator[T], depth: int) -> Generator[T, None, None]:
                 raise error
             turns.put(None)
     finally:
-        stopped.set()
-        turns.put(None)
-        with suppress(RuntimeError):  # the collector may close this generator in that very thread
-            thread.join(timeout=1)  # it may be waiting on a stream, and then ends later
+        stop_once()
