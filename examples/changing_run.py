@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if first imported after the group is made, it keeps the group alive for good
 
 import prebake
 
@@ -75,4 +76,5 @@ if dist.get_rank() == 0:
     print(f"At step {loader.step} on {loader.world_size} ranks: {len(read):,} documents read, {twice} of them twice")
     state = {"legs": saved["legs"] + 1, "read": read, "model": model.state_dict(), "loader": loader.state_dict()}
     torch.save(state, checkpoint)
+del forward  # it holds the group, and gloo may abort a process that ends with a group alive
 dist.destroy_process_group()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if first imported after the group is made, it keeps the group alive for good
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import prebake
@@ -66,4 +67,5 @@ for batch in meter:
     totals.zero_()
 
 if dist.is_initialized():
+    del forward  # it holds the group, and gloo may abort a process that ends with a group alive
     dist.destroy_process_group()

@@ -147,3 +147,7 @@ def _as_user_error() -> Iterator[None]:
 
 if __name__ == "__main__":
     main()
+    import torch.distributed
+
+    if torch.distributed.is_initialized():  # gloo may abort a process that ends with its group alive
+        torch.distributed.destroy_process_group()

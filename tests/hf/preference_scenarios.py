@@ -1,6 +1,7 @@
 """TRL's preference trainers on prebake's rows. On two ranks: torchrun -m tests.hf.preference_scenarios FOLDER"""
 
 import json
+import os
 import random
 import sys
 from pathlib import Path
@@ -97,3 +98,5 @@ if __name__ == "__main__":
         assert resumed == results[each], (resumed, results[each])
     if torch.distributed.get_rank() == 0:
         (root / "losses.json").write_text(json.dumps(results))
+    torch.distributed.barrier()
+    os._exit(0)  # gloo may abort while the interpreter shuts down

@@ -7,6 +7,7 @@ import itertools
 import json
 import logging
 import math
+import os
 import random
 import sys
 from contextlib import contextmanager
@@ -325,3 +326,6 @@ if __name__ == "__main__":
         for scenario in ON_ONE_RANK:
             (folder := root / kind / scenario.__name__).mkdir(parents=True)
             scenario(folder, kind)
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        os._exit(0)  # gloo may abort while the interpreter shuts down

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import json, os, pathlib, sys, time, zlib
-import torch, torch.distributed as dist
+import torch, torch.distributed as dist, torch.distributed.nn
 import prebake
 
 inputs, cache, limit, pause_at = sys.argv[1:]
@@ -42,6 +42,7 @@ with open(f"{cache}.log-{loader.rank}", "a") as log:
                     pathlib.Path("state.new").write_text(json.dumps(loader.state_dict()))
                     os.replace("state.new", state)
                 time.sleep(300)
+del model  # so that the group ends, as in examples/train.py
 dist.destroy_process_group()
 """
 
