@@ -1,7 +1,6 @@
 """TRL's preference trainers on prebake's rows. On two ranks: torchrun -m tests.hf.preference_scenarios FOLDER"""
 
 import json
-import os
 import random
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import prebake
+from tests.ranks import exit_together
 
 TRAINERS = {
     "dpo": (trl.DPOTrainer, trl.DPOConfig),
@@ -98,5 +98,4 @@ if __name__ == "__main__":
         assert resumed == results[each], (resumed, results[each])
     if torch.distributed.get_rank() == 0:
         (root / "losses.json").write_text(json.dumps(results))
-    torch.distributed.barrier()
-    os._exit(0)  # gloo may abort while the interpreter shuts down
+    exit_together()

@@ -7,7 +7,6 @@ import itertools
 import json
 import logging
 import math
-import os
 import random
 import sys
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer, TrainerCallback
 
 import prebake
+from tests.ranks import exit_together
 
 WORDS = 200
 SEQ_LEN = 32
@@ -326,6 +326,5 @@ if __name__ == "__main__":
         for scenario in ON_ONE_RANK:
             (folder := root / kind / scenario.__name__).mkdir(parents=True)
             scenario(folder, kind)
-    if torch.distributed.is_initialized():
-        torch.distributed.barrier()
-        os._exit(0)  # gloo may abort while the interpreter shuts down
+    if sys.argv[2] == "two":
+        exit_together()

@@ -15,6 +15,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 import prebake
 from tests.images import families
+from tests.ranks import exit_together
 
 STEPS, SAVED_AT, KILLED_AT = 8, 3, 5
 data, folder, kill = prebake.open(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]
@@ -78,5 +79,4 @@ dist.init_process_group("gloo")
 if not (folder / "loader-1.pt").exists():
     with_loader()
 with_trainer()
-dist.barrier()
-os._exit(0)  # gloo may abort while the interpreter shuts down
+exit_together()
