@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # A file's tests stay together, so that its servers and fixtures start once. tests/conftest.py gives the order.
 PYTEST := $(BIN)/pytest -q -n auto --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo docs test test-slow test-all test-more-trainers environments lint
+.PHONY: demo docs test test-slow test-all test-gpu test-more-trainers environments lint
 
 demo: $(VENV)/core.installed
 	$(BIN)/prebake prepare examples/recipe.yaml -o out/demo
@@ -34,6 +34,10 @@ test-slow: environments
 
 test-all: environments
 	$(PYTEST) --durations 20
+
+# It uses the Python that is active, since the project's own environment may hold a torch for CPUs.
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest -q tests/torch/on_gpu.py
 
 test-more-trainers: $(MORE_TRAINERS:%=.venv-%/installed)
 	$(BIN)/pytest -q tests/export/more_trainers.py

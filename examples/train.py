@@ -29,12 +29,12 @@ args.out.mkdir(parents=True, exist_ok=True)
 if "WORLD_SIZE" in os.environ:
     dist.init_process_group("gloo")
 rows = data.rows(num_rows=args.steps * args.global_batch_size)
-loader = prebake.torch.Loader(rows, args.global_batch_size, micro_batch_size=1)
 
 torch.manual_seed(0)
 sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 model = LlamaForCausalLM(LlamaConfig(vocab_size=data.info()["vocab_size"], **sizes))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+loader = prebake.torch.Loader(rows, args.global_batch_size, micro_batch_size=1, model=model)
 parts = {"model": model, "optimizer": optimizer, "loader": loader}
 checkpoint = args.out / "checkpoint.pt"
 if checkpoint.exists():

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import random
+import socket
 import subprocess
 import sys
 import time
@@ -110,3 +111,10 @@ def python_of(environment):
     if not (ROOT / f".venv-{environment}/installed").exists():
         missing(f"the {environment} environment is not installed: run make environments")
     return ROOT / f".venv-{environment}/bin/python"
+
+
+def torchrun(ranks, python=sys.executable):
+    """The start of a command that runs a script on so many ranks, on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    return [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]

@@ -15,7 +15,7 @@ from prebake.recipe.load import TOP_KEYS
 from tests.support import ROOT
 
 NAVIGATION = ROOT / "docs/index.md"
-PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {NAVIGATION})]
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {NAVIGATION, ROOT / "docs/changelog.md"})]
 BLOCK = re.compile(r"^```(python|sh|\w+ file=\S+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 RUNNER = """
 import json, pathlib, subprocess, sys
@@ -48,7 +48,7 @@ def test_the_examples_run(page, tmp_path):
         assert {"config.json", "model.safetensors", "tokenizer.json"} <= {path.name for path in saved.iterdir()}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):

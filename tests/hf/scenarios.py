@@ -56,9 +56,9 @@ def streamed(folder, cache, **keys):
     return prebake.stream(written, folder / cache, workers=1)
 
 
-def tiny_model(family="llama", attention="sdpa"):
+def tiny_model(family="llama", attention="sdpa", **settings):
     sizes = {"vocab_size": WORDS, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"intermediate_size": 32, "ffn_dim": 32, "word_embed_proj_dim": 16, "num_key_value_heads": 2}
+    sizes |= {"intermediate_size": 32, "ffn_dim": 32, "word_embed_proj_dim": 16, "num_key_value_heads": 2, **settings}
     config = transformers.AutoConfig.for_model(family, **sizes, initializer_range=0.3, bos_token_id=0, eos_token_id=0)
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
@@ -149,7 +149,7 @@ def every_layout_trains_like_documents_alone(folder, kind):
     one_step_equals_documents_alone(folder, kind)
     one_step_equals_documents_alone(folder, kind, attention="eager")
     one_step_equals_documents_alone(folder, kind, prepared(folder).rows(packing="none"))
-    # Flash attention needs a GPU, but the others take its flat layout too.
+    # The others take the flat layout of flash attention too.
     with mock.patch("prebake.torch.models.uses_flash_attention", return_value=True):
         one_step_equals_documents_alone(folder, kind)
 
@@ -167,8 +167,10 @@ def epochs_follow_the_order_and_are_shuffled_anew(folder, kind):
 
 
 def resuming_is_exact(folder, kind):
-    count, steps = 19, 3  # the last step of an epoch is short
-    data = prepared(folder).rows(num_rows=count)
+    data = prepared(folder)
+    count = len(data.rows())
+    steps = -(-count // 8)
+    assert count % 8  # so the last step of an epoch is short
     settings = {"num_train_epochs": 2, "gradient_accumulation_steps": 4, "save_strategy": "steps", "save_steps": 1}
     whole = make_trainer(kind, data, folder, **settings)
     whole.train()
@@ -190,16 +192,17 @@ def a_changed_run_reads_each_document_once(folder, kind):
     with refused("allow_changes=True"):
         make_trainer(kind, longer, folder, max_steps=4, **larger).train(str(folder / "run/checkpoint-3"))
     second = make_trainer(kind, longer, folder, allow_changes=True, max_steps=4, **larger)
-    with warnings_logged() as told:
-        second.train(str(folder / "run/checkpoint-3"))
-    last = int(next(message for message in told if "seq_len was 32" in message).rpartition("=")[2].rstrip("."))
-    third = make_trainer(kind, longer, folder, max_steps=last, **larger)
+    second.train(str(folder / "run/checkpoint-3"))
+    third = make_trainer(kind, longer, folder, **larger)
     third.train(str(folder / "run/checkpoint-4"))
+    at_once = make_trainer(kind, longer, folder / "at-once", allow_changes=True, **larger)
+    at_once.train(str(folder / "run/checkpoint-3"))
+    assert at_once.seen == second.seen + third.seen
 
     rows = first.seen + second.seen + third.seen
     read = [(*ids, 0) for row in rows for ends, ids in itertools.groupby(row, lambda token: token == 0) if not ends]
     documents = sorted(tuple(ids) for ids, _ in recipe(folder)[1])
-    assert sorted(read[: len(documents)]) == documents
+    assert sorted(read) == documents
 
 
 def a_stream_resumes_on_an_empty_cache(folder, kind):
@@ -225,9 +228,9 @@ def evaluation_covers_the_held_out_documents(folder, kind):
     data = prepared(folder, validation=0.3)
     held_out = [document.input_ids.tolist() for document in data.documents(split="validation")]
     expected = loss_alone(tiny_model(), [document for document in recipe(folder)[1] if document[0] in held_out]).item()
-    for given in (data, data.rows(seed=5)):
-        metrics = make_trainer(kind, given, folder, per_device_eval_batch_size=64).evaluate()
-        assert math.isclose(metrics["eval_loss"], expected, abs_tol=1e-4)
+    for given, size in ((data, 64), (data.rows(seed=5), 1), (data, 3), (data.rows(packing="none"), 5)):
+        metrics = make_trainer(kind, given, folder, per_device_eval_batch_size=size, dataloader_drop_last=size == 5)
+        assert math.isclose(metrics.evaluate()["eval_loss"], expected, abs_tol=1e-4)
 
     short = data.rows(seq_len=4, packing="concat")  # many of these rows hold a prompt alone
     trainer = make_trainer(kind, short, folder, per_device_eval_batch_size=1, logging_nan_inf_filter=False)
@@ -251,7 +254,7 @@ def settings_that_would_break_rows_are_corrected(folder, kind):
     else:
         settings |= {"train_sampling_strategy": "group_by_length", "dataloader_in_order": False}
     if kind == "SFTTrainer":
-        settings |= {"packing": True, "padding_free": True, "max_length": 8, "assistant_only_loss": True}
+        settings |= {"packing": True, "padding_free": True, "assistant_only_loss": True}
     data = prepared(folder)
     with warnings_logged() as messages:
         make_trainer(kind, data, folder)
@@ -260,6 +263,47 @@ def settings_that_would_break_rows_are_corrected(folder, kind):
     assert {message.split()[1] for message in messages} == {*settings.pop("accelerator_config"), *settings}
     trainer.train()
     assert trainer.seen == ids_of(data.rows())
+
+
+def a_length_that_the_rows_state_rules(folder, kind):
+    data, unstated = prepared(folder, validation=0.3), {"num_train_epochs": KINDS[kind][1].num_train_epochs}
+    for rows, agreeing in ((data.rows(num_rows=7), {"max_steps": 4}), (data.rows(epochs=2), {"num_train_epochs": 2})):
+        for settings in (unstated, agreeing):
+            trainer = make_trainer(kind, rows, folder, eval_strategy="epoch", **settings)
+            assert trainer.train().global_step == rows.info(2)["trainer_steps"]
+            assert trainer.seen == ids_of(rows)
+            assert len(logged(trainer, "eval_loss")) == rows.info()["settings"]["epochs"]
+        for name, value in (("num_train_epochs", 3), ("num_train_epochs", 3.0), ("max_steps", 3)):
+            with refused(name):
+                make_trainer(kind, rows, folder, **{name: value}).train()
+
+
+def data_seed_shuffles_the_rows(folder, kind):
+    trainer = make_trainer(kind, prepared(folder), folder, data_seed=7)
+    trainer.train()
+    assert trainer.seen == ids_of(prepared(folder).rows(seed=7)) != ids_of(prepared(folder).rows())
+    trainer = make_trainer(kind, streamed(folder, "cache"), folder, data_seed=7, max_steps=3)
+    trainer.train()
+    assert trainer.seen == ids_of(streamed(folder, "other", seed=7)[:6])
+
+
+def padding_changes_no_loss_and_no_count(folder, kind):
+    """A mixture of experts takes the same step on rows of any length, also with batches that are all padding."""
+    documents, models = recipe(folder, 4)[1], []
+    settings = {"optim": "sgd", "per_device_train_batch_size": 4, "include_num_input_tokens_seen": True}
+    for seq_len, accumulation in ((32, 2), (256, 2), (256, 1)):
+        models.append(tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=1.0))
+        rows = prepared(folder, 4).rows(seq_len=seq_len)
+        trainer = make_trainer(
+            kind, rows, folder, models[-1], rows, gradient_accumulation_steps=accumulation, **settings
+        )
+        expected = loss_alone(models[-1], documents).item()
+        assert math.isclose(trainer.evaluate()["eval_loss"], expected, abs_tol=1e-4)
+        trainer.train()
+        counts = [*logged(trainer, "num_tokens"), trainer.state.num_input_tokens_seen]
+        assert set(counts) == {sum(len(ids) for ids, _ in documents)}
+    assert same_weights(models[0], models[1], 1e-5)
+    assert kind == "SFTTrainer" or same_weights(models[1], models[2], 1e-5)  # TRL divides by the accumulation
 
 
 def reporters_get_the_figures(folder, kind):
@@ -290,6 +334,7 @@ def two_ranks(folder, kind):
     assert all(parameter.isfinite().all() for parameter in whole.model.parameters())
 
     one_step_equals_documents_alone(folder, kind, ranks=2)
+    evaluation_covers_the_held_out_documents(folder, kind)
 
     settings = {"max_steps": 12, "per_device_train_batch_size": 4, "save_strategy": "steps", "save_steps": 10}
     whole = make_trainer(kind, streamed(folder, f"{kind}-first"), folder, **settings)
@@ -312,6 +357,9 @@ ON_ONE_RANK = [
     evaluation_covers_the_held_out_documents,
     a_model_that_leaks_is_refused,
     settings_that_would_break_rows_are_corrected,
+    a_length_that_the_rows_state_rules,
+    data_seed_shuffles_the_rows,
+    padding_changes_no_loss_and_no_count,
     reporters_get_the_figures,
 ]
 

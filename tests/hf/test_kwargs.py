@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from transformers import AutoTokenizer, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 from trl import SFTTrainer
 
 import prebake
@@ -64,9 +64,28 @@ def test_wrong_calls_are_refused_with_a_way_out(tmp_path, data, args):
         SFTTrainer(tiny_model(), processing_class=small_tokenizer(), **prebake.hf.trainer_kwargs(data, args))
 
 
-def test_epochs_that_multiply_are_warned_of(data, args, caplog):
-    prebake.hf.trainer_kwargs(data.rows(epochs=2), args)
-    assert "makes 6 passes" in caplog.text
+def test_settings_of_trl_that_would_have_no_effect_are_refused(tmp_path, data):
+    for words, settings in [
+        ("seq_len=16", {"max_length": 16}),
+        ("seq_len=1024", {"max_length": 1024}),
+        ("train_on", {"completion_only_loss": False}),
+        ("chat_template", {"chat_template_path": SMOL}),
+    ]:
+        with refused(words):
+            make_trainer("SFTTrainer", data, tmp_path, **settings)
+    everything = prepared(tmp_path, train_on="everything")
+    with refused("train_on"):
+        make_trainer("SFTTrainer", everything, tmp_path, completion_only_loss=True)
+    args = make_trainer("SFTTrainer", everything, tmp_path, completion_only_loss=False, max_length=32).args
+    with refused("transform"):
+        kwargs = prebake.hf.trainer_kwargs(everything.rows(seq_len=64), args)
+        SFTTrainer(tiny_model(), processing_class=small_tokenizer(), formatting_func=str, **kwargs)
+
+
+def test_one_line_says_what_a_row_and_an_epoch_hold(tmp_path, data, capsys):
+    make_trainer("Trainer", data, tmp_path, max_steps=1).train()
+    [line] = [line for line in capsys.readouterr().err.splitlines() if line.startswith("prebake:")]
+    assert f"{60 / len(data.rows()):.1f} examples" in line and f"{-(-len(data.rows()) // 2)} steps" in line
 
 
 def test_leaving_out_the_callback_is_refused(data, args):
@@ -127,22 +146,45 @@ def test_a_recurrent_model_is_refused_when_evaluating_too(tmp_path, data):
         trainer.evaluate()
 
 
-def test_a_tokenizer_that_disagrees_is_shown_with_an_example(tmp_path, args):
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    notes = write_jsonl(tmp_path / "notes.jsonl", ["a note"])
+def test_a_model_of_another_vocabulary_is_refused(tmp_path, data, args):
+    other = small_tokenizer().train_new_from_iterator([f"v{number}" for number in range(300)], 200)
+    with refused("another vocabulary"):
+        Trainer(tiny_model(), processing_class=other, **prebake.hf.trainer_kwargs(data, args))
+    with refused("resize_token_embeddings(200)"):
+        Trainer(tiny_model(vocab_size=150), **prebake.hf.trainer_kwargs(data, args)).train()
 
-    def warnings_for(prepared_with, name):
-        data = prebake.prepare([notes], tmp_path / name, tokenizer=prepared_with, workers=1)
-        with warnings_logged() as messages:
-            Trainer(tiny_model(), processing_class=tokenizer, **prebake.hf.trainer_kwargs(data, args))
-        assert "200 embeddings" in messages[0]
-        return messages[1:]
+    for part in (tiny_model(), other):
+        part.save_pretrained(tmp_path / "model")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    with refused("another vocabulary"):
+        Trainer(model, **prebake.hf.trainer_kwargs(data, args)).train()
+    with refused("another vocabulary"):
+        prebake.torch.Loader(data.rows(), 2, model=model)
+    assert len(prebake.torch.Loader(data.rows(), 2, model=model, probe=False))
 
-    (warning,) = warnings_for(SMOL, "by-name")
-    assert all(
-        str(part) in warning for part in ("'a  1'", tokenizer.encode("a  1"), reference(SMOL).encode("a  1").ids)
+
+def test_a_model_may_lack_the_embedding_of_a_token_that_it_came_with(tmp_path, data):
+    for part in (tiny_model(vocab_size=199), small_tokenizer()):
+        part.save_pretrained(tmp_path)
+    assert len(prebake.torch.Loader(data.rows(), 2, model=AutoModelForCausalLM.from_pretrained(tmp_path)))
+
+
+def test_the_saved_tokenizer_gives_the_trained_ids_without_a_warning(tmp_path, args):
+    tokenizer, text = AutoTokenizer.from_pretrained(SMOL), "a  1<pad>"
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    expected = [*reference(SMOL).encode("a  1").ids, tokenizer.pad_token_id]
+    assert tokenizer.encode(text) != expected
+    data = prebake.prepare(
+        write_jsonl(tmp_path / "notes.jsonl", ["a note"]), tmp_path / "out", tokenizer=SMOL, workers=1
     )
-    assert warnings_for(tokenizer, "by-object") == []
+    with warnings_logged() as messages:
+        model = tiny_model(vocab_size=len(tokenizer))
+        Trainer(model, processing_class=tokenizer, **prebake.hf.trainer_kwargs(data, args)).save_model(
+            tmp_path / "model"
+        )
+    saved = AutoTokenizer.from_pretrained(tmp_path / "model")
+    assert (messages, saved.encode(text), saved.pad_token) == ([], expected, "<pad>")
+    assert saved.chat_template == tokenizer.chat_template
 
 
 def test_a_missing_library_names_the_extra():

@@ -1,12 +1,16 @@
 """What a model is served with: the template, the added tokens and the stop tokens of its data."""
 
 import json
+import re
+from contextlib import nullcontext
 
 import pytest
+import torch
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, Trainer, TrainingArguments
 
 import prebake
-from tests.hf.scenarios import WORDS, small_tokenizer, tiny_model
+from tests.hf.scenarios import WORDS, refused, small_tokenizer, tiny_model
 from tests.support import SMOL, reference, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
@@ -39,7 +43,7 @@ def reply_of(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("processing_class", [lambda: None, small_tokenizer])
-def test_a_base_model_that_learned_a_borrowed_template_stops(borrowed, tmp_path, processing_class, caplog):
+def test_a_base_model_that_learned_a_borrowed_template_stops(borrowed, tmp_path, processing_class):
     model = tiny_model()
     model.resize_token_embeddings(WORDS + 3, mean_resizing=False)
     args = TrainingArguments(tmp_path, max_steps=30, learning_rate=3e-2, save_steps=30, use_cpu=True, report_to=[])
@@ -47,13 +51,28 @@ def test_a_base_model_that_learned_a_borrowed_template_stops(borrowed, tmp_path,
     trainer.train()
     trainer.save_model(tmp_path / "final")
     assert reply_of(tmp_path / "checkpoint-30") == reply_of(tmp_path / "final") == [7, 8, END]
-    assert "disagrees" not in caplog.text
 
     model.generation_config = GenerationConfig(eos_token_id=0)  # as after a loop of one's own
     model.save_pretrained(tmp_path / "own")
     small_tokenizer().save_pretrained(tmp_path / "own")
     borrowed.save_tokenizer(tmp_path / "own")
     assert reply_of(tmp_path / "own") == [7, 8, END]
+
+
+@pytest.mark.slow
+def test_saving_an_adapter_says_how_to_make_it_stop(borrowed, tmp_path, caplog):
+    tiny_model(vocab_size=WORDS + 3).save_pretrained(tmp_path / "base")
+    lora = LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"], task_type="CAUSAL_LM")
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), lora)
+    args = TrainingArguments(tmp_path, max_steps=40, learning_rate=3e-2, use_cpu=True, report_to=[])
+    trainer = Trainer(model, **prebake.hf.trainer_kwargs(borrowed, args))
+    trainer.train()
+    trainer.save_model(tmp_path / "adapter")
+    advice = re.search(r"set (model\.generation_config = .*?\))", caplog.text)[1]
+    model = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    exec(advice, {"model": model, "GenerationConfig": GenerationConfig})
+    prompt = torch.tensor([[WORDS, 9, 5, 6, END, WORDS + 1, 9]])
+    assert model.generate(input_ids=prompt, max_new_tokens=12)[0, 7:].tolist() == [7, 8, END]
 
 
 def test_what_the_model_saved_is_kept(borrowed, tmp_path):
@@ -90,8 +109,9 @@ def test_every_added_token_of_either_side_is_compared(tmp_path, caplog, side):
     notes = write_jsonl(tmp_path / "notes.jsonl", ["w5 w6"])
     data = prebake.prepare(notes, tmp_path / "out", tokenizer=tokenizers["data"], workers=1)
     args = TrainingArguments(tmp_path, use_cpu=True, report_to=[])
-    Trainer(tiny_model(), processing_class=tokenizers["trainer"], **prebake.hf.trainer_kwargs(data, args))
-    assert ("for '<ours>' it gives" if side == "data" else "for '<theirs>' it gives") in caplog.text
+    with refused("'<ours>' in the data") if side == "data" else nullcontext():
+        Trainer(tiny_model(), processing_class=tokenizers["trainer"], **prebake.hf.trainer_kwargs(data, args))
+        assert "has '<theirs>'" in caplog.text
 
 
 def test_a_stream_saves_its_template_before_anything_is_built(tmp_path):

@@ -1,12 +1,11 @@
 import os
-import socket
 import subprocess
 import sys
 
 import pytest
 
 from tests.hf import scenarios
-from tests.support import ROOT, python_of
+from tests.support import ROOT, python_of, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -32,11 +31,8 @@ def test_the_same_on_transformers_4(tmp_path):
 def test_two_ranks_see_every_row_once_and_resume_exactly(tmp_path, environment):
     for count in (60, 70, 300):  # before the ranks would race to write them
         scenarios.recipe(tmp_path, count)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
     python = sys.executable if environment == "current" else python_of(environment)
-    torchrun = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    check(python, "-m", *torchrun, "-m", "tests.hf.scenarios", tmp_path, "two")
+    check(*torchrun(2, python), "-m", "tests.hf.scenarios", tmp_path, "two")
 
 
 @pytest.mark.parametrize("example", ["trainer.py", "sft.py"])

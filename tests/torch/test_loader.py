@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
@@ -79,25 +80,71 @@ def test_a_state_resumes_at_its_last_whole_step_on_any_world_size(data, taken):
     assert unpadded(resumed) == ids(longer[taken // 2 * 8 : len(longer) // 8 * 8])
 
 
-def test_a_partial_step_is_repeated_once_there_are_rows_to_fill_it(data):
+def test_a_finished_run_that_is_given_more_rows_goes_on_at_the_next(data):
     loader = Loader(data.rows(num_rows=20), 8, drop_last=False)
     list(loader)
-    for count, expected in [(20, []), (32, ids(data.rows()[16:32]))]:
+    for count, expected in [(20, []), (32, ids(data.rows()[20:32]))]:
         resumed = Loader(data.rows(num_rows=count), 8, drop_last=False)
         resumed.load_state_dict(loader.state_dict())
         assert unpadded(resumed) == expected
 
 
-def test_a_loader_goes_on_and_starts_over_only_after_its_end(data):
+def test_a_loader_goes_on_where_it_was_left(data):
     rows = data.rows(num_rows=40)
     loader = Loader(rows, 8, 2)
     assert unpadded(islice(loader, 7)) + unpadded(loader) == ids(rows)
     finished = loader.state_dict()
-    assert unpadded(loader) == ids(rows)
     running = iter(loader)
     next(running)
     loader.load_state_dict(finished)
     assert list(running) == []
+
+
+@pytest.mark.parametrize("drop_last", [True, False])
+def test_train_rows_go_on_into_their_next_epoch_and_resume_there(data, drop_last):
+    size = next(size for size in (8, 9) if len(data.rows()) % size)
+    loader, read, states = Loader(data.rows(), size, drop_last=drop_last), [], []
+    steps = len(loader)
+    for epoch in range(3):
+        for batch in loader:
+            read.append(unpadded([batch]))
+            states.append(json.dumps(loader.state_dict()))
+        assert (loader.step, len(loader)) == ((epoch + 1) * steps, steps)
+    rows = [row for step in read for row in step]
+    assert rows == ids(data.rows(epochs=3)[: len(rows)]) and len(rows) > 3 * (len(data.rows()) - size)
+
+    resumed = Loader(data.rows(), size, drop_last=drop_last)
+    resumed.load_state_dict(json.loads(states[steps + 1]))
+    assert [unpadded([batch]) for _ in range(2) for batch in resumed] == read[steps + 2 :]
+
+
+def test_validation_rows_start_over(data):
+    loader = Loader(data.rows("validation"), 4)
+    assert unpadded(loader) == unpadded(loader) == ids(data.rows("validation"))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("weights", [None, {"text": 1, "chat": 3}])
+def test_a_changed_run_resumes_from_a_distributed_checkpoint(data, tmp_path, weights):
+    first = Loader(data.rows(weights={"text": 3, "chat": 1}), 4)
+    list(islice(first, 4))
+    changed = Loader(data.rows(weights=weights, seq_len=24), 4)
+    changed.load_state_dict(first.state_dict(), allow_changes=True)
+    list(islice(changed, 3))
+    dcp.save({"loader": changed}, checkpoint_id=tmp_path)
+    resumed = Loader(data.rows(weights=weights, seq_len=24), 4)
+    dcp.load({"loader": resumed}, checkpoint_id=tmp_path)
+    assert resumed.step == 7
+    assert unpadded(resumed) == unpadded(changed)
+
+
+def test_a_loader_that_was_made_before_its_process_knew_its_rank_is_refused(data, monkeypatch):
+    early, told = Loader(data.rows(), 8), Loader(data.rows(), 8, rank=0, world_size=1)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(prebake.UsageError, match="after the process group"):
+        next(iter(early))
+    assert next(iter(told)).step == 0
 
 
 def test_a_state_is_refused_for_other_data_or_settings(data, tmp_path):
@@ -113,8 +160,8 @@ def test_a_state_is_refused_for_other_data_or_settings(data, tmp_path):
     ]:
         with pytest.raises(prebake.UsageError, match=message):
             Loader(rows, size).load_state_dict(state)
-    with pytest.raises(prebake.UsageError, match="version 0"):
-        loader.load_state_dict({**state, "order": {**state["order"], "order_version": 0}})
+    with pytest.raises(prebake.UsageError, match="damaged"):
+        loader.load_state_dict({**state, "ledger": state["ledger"][:-9]})
     with pytest.raises(prebake.UsageError, match="not a state"):
         loader.load_state_dict({"loader": state})
     copy = Loader(prebake.open(shutil.copytree(data._stored.folder.url, tmp_path / "copy")).rows(), 8)

@@ -46,6 +46,9 @@ def _overview(info: dict[str, Any]) -> list[str]:
             f"{info['steps']:,} of {info['global_batch_size']:,} rows ({info['steps_per_epoch']:,} an epoch; "
             f"rows left over: {info['leftover_rows']:,})"
         )
+        lines["Trainer"] = f"{info['trainer_steps']:,} steps" + ", of which the last is short" * bool(
+            info["leftover_rows"]
+        )
         lines["each step"] = f"{info['tokens_per_step']:,.0f} tokens ({info['trained_tokens_per_step']:,.0f} trained)"
     if held_out["documents"]:
         lines["validation"] = (

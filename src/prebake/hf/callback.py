@@ -1,25 +1,33 @@
 """The callback that ties rows to a Trainer: their order, their place in checkpoints, and their figures."""
 
 import logging
-import os
+import math
+import sys
 import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from transformers import TrainerCallback
 
 from prebake.errors import UsageError
-from prebake.hf.sampler import Positions
+from prebake.hf.length import Length
+from prebake.hf.sampler import Positions, Sharing
 from prebake.hf.sets import TrainSet
-from prebake.hf.tokenizer import hand_over, warn_of_tokenizer
+from prebake.hf.tokenizer import check_tokenizer, hand_over
+from prebake.hf.trainer import adopt_trainer, routes_with_loss
 from prebake.rows.rows import Rows
 from prebake.rows.state import Run, resume
 from prebake.rows.warnings import show_new_warnings
-from prebake.torch.batch import BatchFormat
-from prebake.torch.models import packed_format, warn_of_model
-from prebake.torch.probe import UNPACKED, check_documents_apart
+from prebake.torch.models import packed_format, proven_format
+from prebake.torch.probe import UNPACKED
+from prebake.torch.vocabulary import check_model
 
 _KEY = "prebake"  # among the callbacks' states in trainer_state.json
 _ONE_PROCESS_EACH = "Start one process for each GPU, with torchrun or accelerate launch."
+_ANEW = "To keep the model and the optimizer but start at the first row, set ignore_data_skip=True."
 
 
 class First(list[TrainerCallback]):
@@ -32,148 +40,210 @@ class First(list[TrainerCallback]):
 class Feeder(TrainerCallback):
     """Gives the Trainer prebake's sampler, keeps its place in each checkpoint, and logs tokens and data wait."""
 
-    def __init__(self, train: TrainSet, collator: Any, probe: bool, allow_changes: bool) -> None:
-        self._train, self._collator, self._probe = train, collator, probe
-        self._allow_changes = allow_changes
-        self._checked = False
+    def __init__(self, train: TrainSet, collator: Any, length: Length, probe: bool, allow_changes: bool) -> None:
+        self._train, self.collator, self.length = train, collator, length
+        self._probe, self._allow_changes = probe, allow_changes
+        self._checked = self._training = False
+        self._checkpoint: dict[str, Any] | None = None  # the trainer_state.json that training begins with
         self._position = self._skipped = 0
         self._tokens_seen = self._tokens = 0
         self._mark = self._waited = self._worked = 0.0
 
-    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        order = self._train.order
-        self._train.fed = not order.sequential  # a stream is not read until the sampler is ours
-        self._fit_batches(kwargs["model"])
-        hand_over(self._collator.tokenizer, kwargs["model"], kwargs["processing_class"], state.is_world_process_zero)
-        if state.is_world_process_zero:
-            show_new_warnings(order)
-            warn_of_model(order, kwargs["model"])
-            warn_of_tokenizer(self._collator.tokenizer, kwargs["processing_class"])
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_trainer": None}  # a search of hyperparameters pickles the Trainer
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        train, loader = self._train, kwargs["train_dataloader"]
+    @contextmanager
+    def training(self, checkpoint: dict[str, Any] | None) -> Iterator[None]:
+        self._training, self._checkpoint, self._max_steps = True, checkpoint, None
+        self._checked = False  # model_init makes a new model for each run
+        try:
+            yield
+        finally:
+            self._training = False
+
+    def feed(self, trainer: Any, loader: Any) -> Any:
+        """Give the train loader its sampler, and the Trainer its last step."""
+        self._trainer, train, args = weakref.ref(trainer), self._train, trainer.args
         if getattr(loader, "dataset", None) is not train or not hasattr(loader, "set_sampler"):
             raise UsageError(
                 "The Trainer does not read prebake's rows through its usual DataLoader, so their order cannot be kept."
                 "\nPass it all that trainer_kwargs returns, or feed a loop of your own with prebake.torch.Loader."
             )
-        self._step_rows = loader.total_batch_size * args.gradient_accumulation_steps
-        self._resume(args, state)
-        self._check(args, kwargs["model"])
-        hand_over(self._collator.tokenizer, kwargs["model"], None, False)  # model_init makes a new model for each run
+        self._fit_batches(trainer)
+        if not self._training:
+            return loader
+        # With auto_find_batch_size this is called again, and must not take its own max_steps for the user's.
+        args.max_steps = self._max_steps = args.max_steps if self._max_steps is None else self._max_steps
+        batch, turns = trainer._train_batch_size, _size_of(trainer, "sp")  # noqa: SLF001
+        sharing = Sharing(batch, loader.total_batch_size // batch // turns, args.gradient_accumulation_steps, turns)
+        step = self._checkpoint["global_step"] if self._checkpoint else 0
+        self._resume(args, sharing.step_rows, step)
         # The sampler counts ahead of the reading, so on a stream each must hold its own pool.
-        counted = self._run.order.resized(len(train.rows))
-        self._positions = Positions(
-            counted, len(train), loader.total_batch_size, self._step_rows, args.dataloader_drop_last
-        )
-        loader.set_sampler(self._positions)
-        train.fed = True
+        positions = Positions(self._run.order.resized(len(train.rows)), len(train), sharing, args.dataloader_drop_last)
+        self._skipped = 0 if args.ignore_data_skip else step % positions.steps * sharing.step_rows
+        last = math.ceil(args.num_train_epochs * positions.steps)
+        if self._run.changes and (end := self.length.last_row(self._run.order, args)):
+            # The Trainer would work out its last step as if the run had always been as it is now.
+            positions.end, last = end, positions.last_step(step, self._position, self._skipped, end)
+        self.length.check_steps(args, last)
+        if positions.end:
+            args.max_steps = last
+        self._positions, train.fed = positions, True
+        loader.set_sampler(positions)
+        return loader
 
-        steps_in_epoch = max(1, -(-len(loader) // args.gradient_accumulation_steps))
-        self._skipped = 0 if args.ignore_data_skip else state.global_step % steps_in_epoch * self._step_rows
+    def _fit_batches(self, trainer: Any) -> None:
+        """Choose the form of batches for the trainer's model, and for the way in which it divides them among ranks."""
+        order, collator, args = self._train.order, self.collator, trainer.args
+        if order.tokenizer.has_images and args.n_gpu > 1:
+            raise UsageError(f"DataParallel cannot divide a batch's images among GPUs.\n{_ONE_PROCESS_EACH}")
+        context, sequence = _size_of(trainer, "cp"), _size_of(trainer, "sp")
+        if not collator.packed:
+            asked = getattr(args, "pad_to_multiple_of", None)
+            # Context parallelism gives each rank two pieces of a row.
+            collator.multiple = math.lcm(
+                context * 2 if context > 1 else sequence, asked if isinstance(asked, int) else 1
+            )
+            ulysses = getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_handler", None)
+            if sequence > 1 and ulysses and not ulysses.sp_seq_length_is_variable:
+                collator.multiple = ulysses.sp_seq_length
+            collator.with_positions = self._train.whole_batches = context * sequence > 1
+            return
+        if context * sequence > 1:
+            raise UsageError(
+                f"Context and sequence parallelism cut rows without regard to their documents.\n{UNPACKED}"
+            )
+        if not self._checked:
+            collator.format = packed_format(order, trainer.model, routes_with_loss(trainer))
+            if args.n_gpu > 1 and (not collator.format.width or collator.format.position_grids):
+                raise UsageError(
+                    "This model takes packed rows in a shape that DataParallel cannot divide among GPUs.\n"
+                    + _ONE_PROCESS_EACH
+                )
+            if args.n_gpu > 1:  # it would divide these too
+                collator.format = replace(collator.format, boundaries=False)
+
+    def check(self, trainer: Any) -> None:
+        """Refuse a model that does not suit the rows. It can run only once the Trainer has wrapped it and placed it."""
+        if self._checked:
+            return
+        order, collator, args = self._train.order, self.collator, trainer.args
+        check_model(order, trainer.model, self._probe, args.process_index == 0)
+        self._fit_batches(trainer)
+        if collator.packed and self._probe:
+            rows = max(args.per_device_train_batch_size, args.per_device_eval_batch_size)
+            with trainer.accelerator.autocast():
+                collator.format = proven_format(order, trainer.model, collator.format, rows, args.device)
+        self._checked = True
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        order, aloud = self._train.order, state.is_world_process_zero
+        self._fit_batches(adopt_trainer(args, self))
+        self._train.fed = not order.sequential  # a stream is not read until the sampler is ours
+        check_tokenizer(order, self.collator.tokenizer, kwargs["processing_class"], aloud)
+        hand_over(self.collator.tokenizer, kwargs["model"], kwargs["processing_class"], aloud)
+        if aloud:
+            show_new_warnings(order)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.check(self._trainer())
+        hand_over(self.collator.tokenizer, kwargs["model"], None, False)
         self._save(state)
+        if state.is_world_process_zero:
+            print(self._overview(state), file=sys.stderr)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._positions.begin_epoch(self._position, self._skipped)
         self._skipped = 0
+        if hasattr(loader := kwargs["train_dataloader"], "dl"):  # Ulysses' loader goes on with its last iterator
+            loader.iter = iter(loader.dl)
+            loader.micro_batches.clear()
         self._lap()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._waited += self._lap()  # the Trainer fetches all of a step's batches before it begins
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._position = min(self._position + self._step_rows, self._positions.stop)
+        before, rows, passes = self._position, self._positions.rows, self.length.passes
+        self._position = min(before + self._positions.sharing.step_rows, self._positions.stop)
         tokens = self._positions.take_tokens(self._position)
         self._tokens += tokens
         self._tokens_seen += tokens
+        if args.include_num_input_tokens_seen not in (False, "no"):
+            state.num_input_tokens_seen = self._tokens_seen  # the Trainer counts padding, or leaves out end tokens
+        if before * passes // rows < self._position * passes // rows < passes:  # one of the rows' own epochs has ended
+            control.should_log |= args.logging_strategy == "epoch"
+            control.should_evaluate |= args.eval_strategy == "epoch"
+            control.should_save |= args.save_strategy == "epoch"
         self._save(state)  # on every step, since anything may ask for a checkpoint later
         self._worked += self._lap()
 
-    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not self._checked:
-            self._check(args, kwargs["model"])
-
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if "loss" in kwargs["logs"] and (seconds := self._waited + self._worked):
+        logs, figures = kwargs["logs"], {}
+        if "loss" in logs and (seconds := self._waited + self._worked):
             figures = {
                 "tokens_seen": self._tokens_seen,
                 "tokens_per_second": round(self._tokens / seconds, 1),
                 "data_wait": round(self._waited / seconds, 4),
             }
-            kwargs["logs"].update(figures)
-            state.log_history[-1].update(figures)
             self._tokens, self._waited, self._worked = 0, 0.0, 0.0
+        figures |= {name: self._tokens_seen for name in ("num_tokens", "eval_num_tokens") if name in logs}  # of TRL
+        logs.update(figures)
+        state.log_history[-1].update(figures)
         self._lap()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._lap()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        folder = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
-        if args.should_save and os.path.isdir(folder):  # an adapter is saved without the model's generation config
-            self._collator.tokenizer.save_stop_ids(folder)
         self._lap()
 
     def _lap(self) -> float:
         before, self._mark = self._mark, time.perf_counter()
         return self._mark - before
 
-    def _fit_batches(self, model: Any) -> None:
-        if self._collator.packed:
-            self._collator.format = packed_format(
-                model, self._train.order.settings.seq_len, self._collator.format.images
-            )
-
-    def _check(self, args: Any, model: Any) -> None:
-        self._fit_batches(model)
-        if self._train.order.tokenizer.has_images and args.n_gpu > 1:
-            raise UsageError(f"DataParallel cannot divide a batch's images among GPUs.\n{_ONE_PROCESS_EACH}")
-        if self._collator.packed:
-            _check_parallelism(self._collator.format, args)
-            if self._probe:
-                check_documents_apart(self._train.order, model, self._collator.format, args.device)
-        self._checked = True
-
-    def _resume(self, args: Any, state: Any) -> None:
-        """Find the place to go on from, and make the rows long enough for all epochs after it."""
-        resuming = state.global_step and not args.ignore_data_skip
-        saved = state.stateful_callbacks.get(_KEY) if resuming else {"position": 0, "tokens_seen": 0}
-        anew = "To keep the model and the optimizer but start at the first row, set ignore_data_skip=True."
+    def _resume(self, args: Any, step_rows: int, step: int) -> None:
+        """Find the place to go on from, and make the rows long enough for all that may come after it."""
+        resuming = self._checkpoint and step and not args.ignore_data_skip
+        saved: Any = {"position": 0, "tokens_seen": 0}
+        if resuming and self._checkpoint:
+            saved = (self._checkpoint.get("stateful_callbacks") or {}).get(_KEY)
         if not isinstance(saved, dict) or not all(isinstance(saved.get(k), int) for k in ("position", "tokens_seen")):
-            raise UsageError(f"Cannot resume: this checkpoint does not hold a place in prebake's rows.\n{anew}")
+            raise UsageError(f"Cannot resume: this checkpoint does not hold a place in prebake's rows.\n{_ANEW}")
         self._position, self._tokens_seen = saved["position"], saved["tokens_seen"]
         self._tokens, self._waited, self._worked = 0, 0.0, 0.0
-        order = self._train.order.resized(self._position + len(self._train) * max(1, state.num_train_epochs))
-        self._run = Run(order, self._step_rows)
+        most = max(0, args.max_steps) * step_rows + len(self._train) * (math.ceil(args.num_train_epochs) + 2)
+        order = self._train.order.resized(self._position + most)
+        self._run = Run(order, step_rows)
         if resuming:
             try:
-                self._run, _, report = resume(order, saved, self._step_rows, self._allow_changes)
+                self._run, _, report = resume(order, saved, step_rows, self._allow_changes)
             except UsageError as error:
-                raise UsageError(f"{error} {anew}") from None
-            if report and state.is_world_process_zero:
-                logging.getLogger("prebake").warning(f"{report}\n{self._steps_ahead(state)}")
+                raise UsageError(f"{error} {_ANEW}") from None
+            if report and args.process_index == 0:
+                logging.getLogger("prebake").warning(report)
         self._train.rows = Rows(self._run.order)
 
-    def _steps_ahead(self, state: Any) -> str:
-        """Tell where the Trainer will stop, which it has worked out as if the run had always been as it is now."""
-        told = f"The Trainer goes on to step {state.max_steps:,}."
-        end = self._run.order.resized(self._train.order.settings.num_rows).length or 0
-        last = state.global_step + -(-(end - self._position) // self._step_rows)
-        if last > state.global_step and last != state.max_steps:
-            return f"{told} To end with the last of these rows, set max_steps={last}."
-        return told
+    def _overview(self, state: Any) -> str:
+        """A packed row holds many examples, so an epoch has fewer steps than a user of TRL expects."""
+        order, step_rows = self._run.order, self._positions.sharing.step_rows
+        if self._train.order.sequential and self._position:  # counting would build what a resumed stream has passed
+            return f"prebake: a step holds {step_rows:,} rows, and training ends at step {state.max_steps:,}."
+        info = order.info()
+        sources = info["sources"].values()
+        examples = sum(one["documents"] - one["dropped_documents"] for one in sources) / sum(
+            one["rows"] for one in sources
+        )
+        return (
+            f"prebake: a row holds {examples:,.1f} examples on average, and a step {step_rows:,} rows. An epoch has "
+            f"{-(-info['rows_per_epoch'] // step_rows):,} steps, and training ends at step {state.max_steps:,}."
+        )
 
     def _save(self, state: Any) -> None:
         saved = self._run.state(self._position)
         state.stateful_callbacks[_KEY] = {**saved, "position": self._position, "tokens_seen": self._tokens_seen}
 
 
-def _check_parallelism(batches: BatchFormat, args: Any) -> None:
-    """Refuse the ways of dividing a batch that packed rows do not survive."""
-    if (not batches.width or batches.position_grids) and args.n_gpu > 1:
-        raise UsageError(
-            f"This model takes packed rows in a shape that DataParallel cannot divide among GPUs.\n{_ONE_PROCESS_EACH}"
-        )
-    parallelism = getattr(args, "parallelism_config", None)
-    if max(getattr(parallelism, "cp_size", 1), getattr(parallelism, "sp_size", 1)) > 1:
-        raise UsageError(f"Context and sequence parallelism cut rows without regard to their documents.\n{UNPACKED}")
+def _size_of(trainer: Any, way: str) -> int:
+    """The ranks of one way of parallelism. Only the accelerator knows what an accelerate YAML has set."""
+    return int(getattr(getattr(trainer.accelerator, "parallelism_config", None), f"{way}_size", 1))

@@ -4,13 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
-from prebake.documents import IGNORE
+from prebake.hf.sets import blank_row
 from prebake.records.serving import served_tokenizer
 from prebake.rows.order import RowOrder
-from prebake.rows.rows import Row
 from prebake.torch.batch import Batch, BatchFormat
 from prebake.torch.models import image_fields, is_packed
 
@@ -20,24 +18,25 @@ class TrainerCollator:
 
     def __init__(self, order: RowOrder) -> None:
         self.packed = is_packed(order.settings)
-        self.format = BatchFormat(
-            order.settings.seq_len, images=image_fields(order)
-        )  # for packed rows, replaced once the model is known
+        # These three are set once the model and the trainer are known.
+        self.format = BatchFormat(order.settings.seq_len, images=image_fields(order))
+        self.multiple = 1  # of the width of unpacked rows
+        self.with_positions = False  # for rows that are cut among ranks; not every model takes positions
         # A Trainer that has no processing_class saves its collator's tokenizer instead.
         self.tokenizer = served_tokenizer(order.folder.url, order.tokenizer)
         self._pad_id = order.tokenizer.pad_id
-        # What a rank takes when the last step has no row left for it.
-        padding = np.full(2, order.tokenizer.pad_id)
-        self._filler = Row(input_ids=padding, labels=np.full(2, IGNORE), position_ids=np.arange(2), images=[])
+        self._blank = blank_row(order)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
-        rows = rows or [self._filler]
+        rows = rows or [self._blank]
         if self.packed:
             return self.format.collate(rows, self._pad_id)
         rows = self.format.images.filled(rows) if self.format.images else rows
         lengths = torch.tensor([len(row["input_ids"]) for row in rows])
-        width = int(lengths.max())
+        width = int(lengths.max() + -lengths.max() % self.multiple)
         batch = replace(self.format, width=width).collate(rows, self._pad_id)
-        del batch["position_ids"]  # not every model takes them
+        del batch["position_ids"]
+        if self.with_positions:
+            batch["position_ids"] = torch.arange(width).repeat(len(rows), 1)
         batch["attention_mask"] = (torch.arange(width) < lengths[:, None]).long()
         return batch

@@ -8,40 +8,19 @@ from typing import Any
 from transformers import TrainingArguments
 
 from prebake.errors import UsageError
+from prebake.hf.arguments import fit_arguments, step_rows_of
 from prebake.hf.callback import Feeder, First
 from prebake.hf.collator import TrainerCollator
 from prebake.hf.judged_batches import JudgedCollator, JudgedTrainSet, JudgedValidationSet
+from prebake.hf.length import Length
 from prebake.hf.sets import TrainSet, ValidationSet
 from prebake.identity import stated
 from prebake.rows.dataset import Dataset
 from prebake.rows.order import RowOrder, judged_kind
 from prebake.rows.rows import Rows, order_of
-from prebake.torch.images import decoding_threads
-
-_PACKED = "the rows are packed already"
-_ORDERED = "the rows are in their final order already"
-_SHARDED = "each rank reads its own batches of per_device_train_batch_size rows"
 
 # The kind of data that each of these configs of TRL trains on.
 _JUDGED_CONFIGS = {"DPOConfig": "preference", "RewardConfig": "preference", "KTOConfig": "feedback"}
-
-# For each setting, if this version has it: the value that rows need, and why.
-_ARGUMENTS = {
-    "train_sampling_strategy": ("sequential", _ORDERED),
-    "group_by_length": (False, _ORDERED),
-    "dataloader_in_order": (True, _ORDERED),
-    "include_tokens_per_second": (False, "it reads every row before step 1, and prebake logs tokens_per_second"),
-    "packing": (False, _PACKED),
-    "eval_packing": (False, _PACKED),
-    "padding_free": (False, "batches are flattened whenever the model uses flash attention"),
-    "assistant_only_loss": (False, "the labels follow the recipe's train_on"),
-    "remove_unused_columns": (False, ""),
-}
-_ACCELERATOR = {
-    "split_batches": (False, _SHARDED),
-    "dispatch_batches": (False, _SHARDED),
-    "even_batches": (True, "every rank must take as many steps, and no train row is repeated for that"),
-}
 
 
 def trainer_kwargs(
@@ -57,7 +36,7 @@ def trainer_kwargs(
     Pairs and feedback take a DPOConfig, a RewardConfig or a KTOConfig, and a trainer's class from `adapt`.
     `data` is a dataset, its rows or a stream. `validation` takes the place of the rows that `data` holds out.
     As a dict of rows by name, it makes the Trainer log a loss for each, such as `eval_web_loss`.
-    `probe=False` leaves out the forward passes that prove that the model keeps packed documents apart.
+    `probe=False` leaves out the proof that the model has the data's vocabulary, and keeps packed documents apart.
     With `allow_changes`, a checkpoint resumes on other weights, sources, files, row settings or batch sizes.
     The result holds `args`, corrected in place, `train_dataset`, `eval_dataset`, `data_collator` and `callbacks`.
 
@@ -75,12 +54,7 @@ def trainer_kwargs(
         raise UsageError("These are validation rows. Pass the train rows first, and these as validation=.")
 
     _check_kind(order, args)
-    _correct(args, order)
-    if order.settings.epochs > 1 and args.num_train_epochs > 1 and args.max_steps <= 0 and args.process_index == 0:
-        logging.getLogger("prebake").warning(
-            f"The rows hold {order.settings.epochs} epochs and num_train_epochs is {args.num_train_epochs:g}, which "
-            f"makes {order.settings.epochs * args.num_train_epochs:g} passes over the data. Set one of them to 1."
-        )
+    order = fit_arguments(args, order)
     train: TrainSet
     collator: TrainerCollator | JudgedCollator
     if judged_kind(order):
@@ -93,7 +67,7 @@ def trainer_kwargs(
         "train_dataset": train,
         "eval_dataset": _validation_set(order, validation, args),
         "data_collator": collator,
-        "callbacks": First([Feeder(train, collator, probe, allow_changes)]),
+        "callbacks": First([Feeder(train, collator, Length(order, args), probe, allow_changes)]),
     }
 
 
@@ -110,7 +84,7 @@ def _check_kind(order: RowOrder, args: TrainingArguments) -> None:
 
 def _in_whole_steps(order: RowOrder, args: TrainingArguments) -> RowOrder:
     """The order with a length of whole steps, since TRL gathers a value for each example from all ranks."""
-    length, step = order.length or 0, args.gradient_accumulation_steps * args.train_batch_size * args.world_size
+    length, step = order.length or 0, step_rows_of(args)
     if not length % step:
         return order
     whole = length - length % step if args.dataloader_drop_last and length > step else length + -length % step
@@ -136,7 +110,7 @@ def _with_length(order: RowOrder, args: TrainingArguments) -> RowOrder:
             "A stream's length is not known until its end, and the Trainer needs one.\n"
             "Set max_steps in its arguments, or pass num_rows to prebake.stream."
         )
-    return order.resized(args.max_steps * args.gradient_accumulation_steps * args.train_batch_size * args.world_size)
+    return order.resized(args.max_steps * step_rows_of(args))
 
 
 def _validation_set(order: RowOrder, given: Rows | Mapping[str, Rows] | None, args: TrainingArguments) -> Any:
@@ -179,21 +153,3 @@ def _check_validation(order: RowOrder, given: Rows) -> None:
             )
     if order.tokenizer.files["tokenizer.json"] != order_of(given).tokenizer.files["tokenizer.json"]:
         raise UsageError("The train rows and the validation rows have different tokenizers.\nPrepare both with one.")
-
-
-def _correct(args: Any, order: RowOrder) -> None:
-    """Change the arguments that would pack, sort or divide the rows again, and warn of those that the user had set."""
-    wanted = dict(_ARGUMENTS)
-    if order.tokenizer.has_images and not args.dataloader_num_workers:  # only workers decode while the model runs
-        wanted["dataloader_num_workers"] = (min(2, decoding_threads()), "")
-    if hasattr(args, "dataset_kwargs"):  # an SFTConfig
-        args.dataset_kwargs = {**(args.dataset_kwargs or {}), "skip_prepare_dataset": True}
-    if hasattr(args, "dataset_kwargs") or judged_kind(order):
-        wanted["max_length"] = (order.settings.seq_len, "that is the seq_len of the rows")
-    for owner, settings in ((args, wanted), (args.accelerator_config, _ACCELERATOR)):
-        for name, (value, reason) in settings.items():
-            if (given := getattr(owner, name, value)) == value:
-                continue
-            setattr(owner, name, value)
-            if reason and given not in (None, getattr(type(owner), name, None)) and args.process_index == 0:
-                logging.getLogger("prebake").warning(f"Changed {name} from {given!r} to {value!r}: {reason}.")

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,42 +12,75 @@ from prebake.rows.order import RowOrder
 from prebake.rows.reader import count_tokens, recovering
 
 
+class Sharing(NamedTuple):
+    """How the rows of a step are divided."""
+
+    batch: int  # rows
+    replicas: int
+    accumulation: int
+    turns: int = 1  # under Ulysses, so many ranks of a replica each read a batch, and then work on those in turn
+
+    @property
+    def step_rows(self) -> int:
+        return self.batch * self.replicas * self.accumulation
+
+    @property
+    def round_rows(self) -> int:
+        """The rows of one batch on every rank that reads."""
+        return self.batch * self.replicas * self.turns
+
+
 class Positions:
-    """The sampler of every rank, whose batches Accelerate deals out in turn. A round is one batch for each rank.
+    """The sampler of every rank, whose batches Accelerate deals out in turn. None stands for no row.
 
     It also counts the tokens of all ranks as it goes, from the layout: that needs no collective, and works with
     DataLoader workers, since a sampler runs in the main process.
     """
 
-    def __init__(self, order: RowOrder, epoch_rows: int, round_rows: int, step_rows: int, drop_last: bool) -> None:
-        self._order, self._round, self._step = order, round_rows, step_rows
-        self._rows = epoch_rows - epoch_rows % round_rows if drop_last else epoch_rows
-        self._counted: deque[tuple[int, int]] = deque()  # where each round ends, and its tokens
+    def __init__(self, order: RowOrder, epoch_rows: int, sharing: Sharing, drop_last: bool) -> None:
+        self.sharing, self._order = sharing, order
+        self.rows = epoch_rows - epoch_rows % sharing.round_rows if drop_last else epoch_rows
+        self.steps = max(1, -(-len(self) // sharing.step_rows))
+        self.end: int | None = None  # of the whole run
+        self._counted: deque[tuple[int, int]] = deque()  # positions, and the tokens of their rows
         self.begin_epoch(0, 0)
 
     def begin_epoch(self, position: int, skipped: int) -> None:
         """Go on at `position`, after so many rows that the Trainer will pass over unread."""
         self._start, self._skipped = position, skipped
-        self.stop = position - skipped + self._rows
+        self.stop = min(position - skipped + self.rows, self.end or position + self.rows)
         self._counted.clear()
 
+    def last_step(self, step: int, position: int, skipped: int, end: int) -> int:
+        """The step that reads the row before `end`, for a run that has taken so many and begins an epoch so."""
+        first = min(end - position, self.rows - skipped)
+        epochs, rest = divmod(end - position - first, self.rows)
+        steps = self.steps - skipped // self.sharing.step_rows if epochs or rest else self._steps_for(first)
+        return step + max(0, steps) + epochs * self.steps + self._steps_for(rest)
+
     def __len__(self) -> int:
-        return self._rows + -self._rows % self._step
+        # A short last round would be filled up with the epoch's first rows again, and after a resume transformers 4
+        # would never apply a short last step.
+        rows = self.rows + -self.rows % self.sharing.step_rows
+        return rows + -rows % self.sharing.round_rows
 
     def __iter__(self) -> Iterator[int | None]:
-        yield from repeat(None, self._skipped)
-        for start in range(self._start, self.stop, self._round):
-            stop = min(start + self._round, self.stop)
-            counts = recovering(self._order, partial(count_tokens, self._order, np.arange(start, stop)))
-            self._counted.append((stop, int(counts[:, 0].sum())))
-            yield from range(start, stop)
-        # None is no row. A short last round would be filled up with the epoch's first rows again, and after a
-        # resume transformers 4 would never apply a short last step.
-        yield from repeat(None, len(self) - self._rows)
+        batch, replicas, _, turns = self.sharing
+        # The Trainer cannot pass over the batches of Ulysses' loader, so those are left out here.
+        yield from repeat(None, self._skipped if turns == 1 else 0)
+        for start in range(self._start, self._start + len(self) - self._skipped, self.sharing.round_rows):
+            if len(positions := np.arange(start, min(start + self.sharing.round_rows, self.stop))):
+                counts = recovering(self._order, partial(count_tokens, self._order, positions))
+                self._counted += zip(positions.tolist(), counts[:, 0].tolist(), strict=True)
+            dealt = np.arange(start, start + self.sharing.round_rows).reshape(turns, replicas, batch).swapaxes(0, 1)
+            yield from (position if position < self.stop else None for position in dealt.ravel().tolist())
 
     def take_tokens(self, position: int) -> int:
         """The tokens of the rows before `position` that were not yet taken."""
         tokens = 0
-        while self._counted and self._counted[0][0] <= position:
+        while self._counted and self._counted[0][0] < position:
             tokens += self._counted.popleft()[1]
         return tokens
+
+    def _steps_for(self, rows: int) -> int:
+        return -(-rows // self.sharing.step_rows)

@@ -8,11 +8,18 @@ import datasets
 import numpy as np
 import pyarrow
 
+from prebake.documents import IGNORE
 from prebake.errors import DataError, UsageError
 from prebake.order.arrays import Ints
 from prebake.rows.order import RowOrder
 from prebake.rows.reader import Tokens, count_tokens, recovering
-from prebake.rows.rows import Row, Rows
+from prebake.rows.rows import Row, Rows, order_of
+
+
+def blank_row(order: RowOrder) -> Row:
+    """A row without labels, for a rank that has no other. It is as short as a model can take."""
+    padding = np.full(2, order.tokenizer.pad_id)
+    return Row(input_ids=padding, labels=np.full(2, IGNORE), position_ids=np.arange(2), images=[])
 
 
 class RowSet(datasets.Dataset):  # type: ignore[misc]
@@ -61,6 +68,7 @@ class TrainSet(RowSet):
         self.order = order
         self.rows = Rows(order)
         self.fed = False
+        self.whole_batches = False  # whether a batch that lacks rows is filled up with blank ones
 
     @property
     def num_rows(self) -> int | None:
@@ -72,7 +80,8 @@ class TrainSet(RowSet):
                 "These rows are read without prebake's callback, which keeps their order and their documents apart.\n"
                 "Pass the Trainer all that trainer_kwargs returns, and add your own with trainer.add_callback(...)."
             )
-        return self._read([index for index in indices if index is not None])
+        rows = self._read([index for index in indices if index is not None])
+        return rows + [blank_row(self.order)] * (len(indices) - len(rows) if self.whole_batches else 0)
 
     def _read(self, indices: Sequence[int]) -> list[Row]:
         return self.rows.__getitems__(indices)
@@ -88,6 +97,10 @@ class ValidationSet(RowSet):
     @property
     def num_rows(self) -> int:
         return len(self._labelled[1])
+
+    def __getitems__(self, indices: Sequence[int | None]) -> list[Row]:
+        rows = self._read([index for index in indices if index is not None])
+        return rows + [blank_row(order_of(self._labelled[0]))] * (len(indices) - len(rows))
 
     def _read(self, indices: Sequence[int]) -> list[Row]:
         rows, positions = self._labelled

@@ -193,6 +193,7 @@ def _steps(info: dict[str, Any], global_batch_size: int, split: Split) -> dict[s
     return {
         "global_batch_size": size,
         "steps": steps,
+        "trainer_steps": -(-length // size),  # the Trainer's last step may be short
         "steps_per_epoch": info["rows_per_epoch"] // size if split == "train" else steps,
         "leftover_rows": max(0, length - steps * size),
         "tokens_per_step": info["row_tokens"] * size / length if length else 0.0,

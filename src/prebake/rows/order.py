@@ -83,6 +83,9 @@ class RowOrder(Locator, Resumable, Protocol):
     def resized(self, num_rows: int | None) -> "RowOrder":
         """The same order with another end, for a reader of its own."""
 
+    def with_settings(self, **settings: Any) -> "RowOrder":
+        """The order of the same sources and weights, with these row settings."""
+
     @property
     def holds_out(self) -> bool:
         """Whether the sources have validation rows. Asking builds nothing."""

@@ -172,8 +172,10 @@ class PreparedOrder:
         return self._schedule.phase_before(position).tokens_at(position)
 
     def resized(self, num_rows: int | None) -> "PreparedOrder":
-        settings = replace(self.settings, num_rows=num_rows)
-        return self.rebuilt(self.sources, self.weights, settings, self.start, self._former)
+        return self.with_settings(num_rows=num_rows)
+
+    def with_settings(self, **settings: Any) -> "PreparedOrder":
+        return self.rebuilt(self.sources, self.weights, replace(self.settings, **settings), self.start, self._former)
 
     @property
     def holds_out(self) -> bool:

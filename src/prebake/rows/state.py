@@ -8,12 +8,13 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from prebake.errors import UsageError, printable
-from prebake.identity import canonical, key_of
+from prebake.identity import canonical, checksum_of, key_of
 from prebake.recipe.schema import Stage
 from prebake.rows.changes.saved import Change, Refusal, State, Weights, parsed
 from prebake.rows.order import Resuming, RowOrder
 
 _END = ("epochs", "num_rows", "epoch_end")
+_PLACE = ("step", "rows", "global_batch_size")
 
 
 class Run(NamedTuple):
@@ -42,6 +43,25 @@ class Run(NamedTuple):
             saved = msgspec.json.decode(canonical({**saved, "changes": self.changes}))
             saved["checksum"] = _checksum(saved)
         return saved
+
+
+def enclosed(state: dict[str, Any], order: RowOrder) -> dict[str, Any]:
+    """A state whose keys never change in a run, since torch.distributed.checkpoint loads only those of a new one."""
+    text = canonical(state).decode()
+    plain = {key: state[key] for key in (*_PLACE, "sources") if key in state}
+    return {**plain, "order": order.identity(), "ledger": f"{checksum_of(text.encode())}:{text}"}
+
+
+def disclosed(saved: Any) -> Any:
+    """The state that `enclosed` was given. Any other is left as it is."""
+    if not isinstance(saved, Mapping):
+        raise UsageError("This is not a state of prebake's. Pass what state_dict() returned, whole.")
+    if not isinstance(saved.get("ledger"), str):
+        return saved
+    checksum, _, text = saved["ledger"].partition(":")
+    if checksum != checksum_of(text.encode()):
+        raise UsageError("The saved state is damaged: it does not match its checksum.\nLoad another checkpoint.")
+    return msgspec.json.decode(text) | {key: saved[key] for key in _PLACE if key in saved}
 
 
 class Resumed(NamedTuple):

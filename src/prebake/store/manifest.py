@@ -75,6 +75,7 @@ class TokenizerEntry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     end_id: int
     pad_id: int
     template_uses: list[TemplateUse] = []  # not stored: `used_by` takes them from the recipe
+    train_on: list[tuple[str, str]] = []  # likewise: each source's kind, and what is trained of it
     leaky_model: str = ""  # the type of the model beside it, if plain packed batches would leak in that
 
     @property
@@ -88,7 +89,9 @@ class TokenizerEntry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
         chats = [s for s in sources if s.get("kind") not in _KINDS_WITHOUT_TEMPLATE or s.get("images")]
         # A transform, or whoever made the files, may have rendered the chats with the template that the recipe names.
         rendered = [s for s in sources if s.get("chat_template") and (s.get("transform") or s["kind"] != "completion")]
-        return msgspec.structs.replace(self, template_uses=msgspec.convert(chats or rendered, list[TemplateUse]))
+        uses = msgspec.convert(chats or rendered, list[TemplateUse])
+        train_on = [(s.get("kind"), s.get("train_on", "replies")) for s in sources]
+        return msgspec.structs.replace(self, template_uses=uses, train_on=train_on)
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):

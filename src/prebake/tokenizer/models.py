@@ -11,6 +11,17 @@ _RECURRENT_KEYS = (
 )
 
 
+# Other models that take no notice of positions that restart, by the beginning of their type.
+_WITHOUT_BOUNDARIES = ("bloom", "mpt", "inkling", "recurrent_gemma", "rwkv", "xlstm")
+
+
+def needs_more_than_boundaries(config: Mapping[str, Any]) -> bool:
+    """Whether packed documents would see each other in batches that were made without knowing this model."""
+    ignores = str(config.get("model_type")).startswith(_WITHOUT_BOUNDARIES) or config.get("alibi") is True
+    sparse = "index_topk" in _text_config(config)  # as DeepSeek-V3.2, which takes boundaries only in a single row
+    return ignores or sparse or is_recurrent(config) or has_position_grids(config)
+
+
 def is_recurrent(config: Mapping[str, Any]) -> bool:
     """Whether some layers are convolutions or recurrences, as in Qwen3.5, Granite 4 and LFM2."""
     text = _text_config(config)

@@ -11,7 +11,7 @@ from prebake.images import PROCESSOR
 from prebake.tokenizer.added import tokens_added_elsewhere, with_entries
 from prebake.tokenizer.finding import MAIN, NAMED_TEMPLATES, read_files
 from prebake.tokenizer.formats import in_first_format
-from prebake.tokenizer.models import has_position_grids, is_recurrent
+from prebake.tokenizer.models import needs_more_than_boundaries
 from prebake.tokenizer.processor_config import gather_processor
 
 _END = "prebake_document_end"  # where a stored tokenizer keeps an end token that is not its eos_token
@@ -179,7 +179,7 @@ def _gather(name: str, found: dict[str, bytes], end_token: str | None, former: b
         lacking="".join(chr(byte) for byte in range(128) if byte_level and _byte_piece(byte) not in ids),
         unknown_id=ids.get(main.model.unk_token) if main.model.unk_token else main.model.unk_id,
         add_bos_token=bool(config["add_bos_token"]) if config.get("add_bos_token") is not None else None,
-        leaky_model=str(model.get("model_type")) if is_recurrent(model) or has_position_grids(model) else "",
+        leaky_model=str(model.get("model_type")) if needs_more_than_boundaries(model) else "",
         processor=gather_processor(lambda stem: _settings(found, stem), templates.get("default")),
     )
 

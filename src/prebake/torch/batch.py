@@ -53,7 +53,8 @@ class Batch(dict[str, Any]):
 class BatchFormat:
     """Which fields a batch has, and in which shape."""
 
-    width: int | None  # rows are padded to this; without one they are joined, with the fields of flash attention
+    width: int | None  # rows are padded to this; without one they are joined into one
+    boundaries: bool = False  # where each document begins, for flash attention
     seq_idx: bool = False  # each token's document, for layers that carry a state along the row
     position_grids: bool = False  # positions four times: plain, and as time, height and width
     shift_labels: bool = False
@@ -70,10 +71,10 @@ class BatchFormat:
             position_ids=positions.repeat(4, 1, 1) if self.position_grids else positions,
             use_cache=False,
         )
-        # A vision tower may be handed these too, beside its own. Flash attention then goes by the positions.
-        if not self.width and (self.seq_idx or not self.images):
+        if self.boundaries:
             batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.from_numpy(offsets_of(tokens.seq_lengths)).int()
-            batch["max_length_q"] = batch["max_length_k"] = int(tokens.seq_lengths.max())
+            # Any upper bound will do, and one that never changes spares torch.compile another graph.
+            batch["max_length_q"] = batch["max_length_k"] = self.width or int(tokens.seq_lengths.max())
         if self.seq_idx:
             batch["seq_idx"] = (positions == 0).cumsum(1, dtype=torch.int32) - 1
         return batch

@@ -6,7 +6,7 @@ from typing import Any
 from prebake.rows.rows import Rows, order_of
 from prebake.runtime.rank import is_first_rank
 from prebake.torch.batch import Batch, check_rows
-from prebake.torch.models import choose_format
+from prebake.torch.models import check_module, choose_format
 
 
 class Collator:
@@ -19,8 +19,9 @@ class Collator:
         self, rows: Rows, *, flatten: bool = False, shift_labels: bool = False, model: Any = None, probe: bool = True
     ) -> None:
         check_rows(rows)
+        check_module(model)
         self._pad_id = order_of(rows).tokenizer.pad_id
-        self._format = choose_format(order_of(rows), flatten, shift_labels, model, probe, is_first_rank())
+        self._format = choose_format(order_of(rows), model, flatten, shift_labels, probe, is_first_rank())
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
         return self._format.collate(rows, self._pad_id)

@@ -1,11 +1,15 @@
-"""What a loaded model says of itself."""
+"""What a loaded model says of itself, whatever it is wrapped in."""
 
 from typing import Any
 
 
+def real_model(model: Any) -> Any:
+    """The outermost module with a model's config. A wrapper may have its own config, as DeepSpeed's engine does."""
+    return next((module for module in model.modules() if hasattr(getattr(module, "config", None), "model_type")), model)
+
+
 def config_of(model: Any) -> Any:
-    """The config of a model, also through wrappers such as DistributedDataParallel."""
-    return next((module.config for module in model.modules() if hasattr(module, "config")), None)
+    return getattr(real_model(model), "config", None)
 
 
 def text_config_of(model: Any) -> Any:
@@ -13,5 +17,13 @@ def text_config_of(model: Any) -> Any:
     return getattr(config, "get_text_config", lambda: config)()
 
 
-def vocab_size_of(model: Any) -> int | None:
-    return getattr(text_config_of(model), "vocab_size", None)
+def embeddings_of(model: Any) -> int | None:
+    """How many ids the model takes, if it says so."""
+    try:
+        return int(real_model(model).get_input_embeddings().num_embeddings)
+    except (AttributeError, NotImplementedError):
+        return getattr(text_config_of(model), "vocab_size", None)
+
+
+def uses_flash_attention(model: Any) -> bool:
+    return "flash" in (getattr(text_config_of(model), "_attn_implementation", None) or "")

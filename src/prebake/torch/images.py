@@ -62,13 +62,13 @@ class ImageFields:
         place = next(number for number, row in enumerate(rows) if row is shortest)
         return [*rows[:place], longer, *rows[place + 1 :]]
 
-    def probing(self, texts: Ints) -> Iterator[dict[str, Any]]:
-        """For each row of ids, a document that ends in them. Each has its own small image, at another place."""
+    def probing(self, texts: Sequence[Ints]) -> Iterator[dict[str, Any]]:
+        """For each of these ids, a document that ends in them. Each has its own small image, at another place."""
         for number, text in enumerate(texts):
             image = self.processor.smallest(32 + 48 * number)
             text = np.where(np.isin(text, self._image_ids), self._spec.pad_id, text)
             ids = np.concatenate([text[:1].repeat(1 + number), image.ids, text[:1].repeat(len(texts) - number), text])
-            yield {"input_ids": ids, "images": [Placed(1 + number, image)]}
+            yield {"input_ids": ids, "text_length": len(text), "images": [Placed(1 + number, image)]}
 
     def complete(self, batch: Fields) -> Fields:
         [batch] = self.completed(iter([batch]), 0)

@@ -1,6 +1,7 @@
 """One rank's batches of rows, resumable on any number of ranks."""
 
 import logging
+import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from itertools import count
@@ -14,10 +15,10 @@ from prebake.order.arrays import Ints
 from prebake.recipe.values import positive_integer
 from prebake.rows.reader import FILLER, RowReader, count_tokens, read_ahead
 from prebake.rows.rows import Rows, order_of, read_row
-from prebake.rows.state import Run, resume
+from prebake.rows.state import Run, disclosed, enclosed, resume
 from prebake.rows.warnings import show_new_warnings
 from prebake.torch.batch import Batch, check_rows
-from prebake.torch.models import choose_format
+from prebake.torch.models import check_module, choose_format
 from prebake.torch.prefetch import prefetched
 from prebake.torch.ranks import find_rank
 
@@ -28,15 +29,16 @@ class Loader:
     """One rank's batches of `rows`, in an order that does not depend on the number of ranks.
 
     Step `s` is the rows from `s * global_batch_size` on. Each rank takes a contiguous slice of them, in batches of
-    `micro_batch_size` rows. `rank` and `world_size` are the launcher's unless given. A thread reads `prefetch` batches
-    ahead, and with `pin_memory` pins them if there is a GPU.
+    `micro_batch_size` rows. The ranks are the data-parallel ones: those of a device `mesh`, of the `model`'s mesh or of
+    the launcher, unless `rank` and `world_size` are given. A thread reads `prefetch` batches ahead, and with
+    `pin_memory` pins them if there is a GPU.
 
-    It goes on from where it is, and starts over only once an iteration has run to its end. Rows that do not fill a last
-    step are dropped if they are train rows, and filled up with padding if they are validation rows; `drop_last` decides
-    otherwise. `flatten` joins a batch's rows into one, without padding, for flash attention. With `shift_labels`, each
-    label is the token after its input, for trainers whose loss does not shift.
+    It goes on from where it is. After their end, train rows go on into their next epoch, and validation rows start
+    over. Rows that do not fill a last step are left for the next iteration if they are train rows, and filled up with
+    padding if they are validation rows; `drop_last` decides otherwise. `flatten` joins a batch's rows into one, without
+    padding. With `shift_labels`, each label is the token after its input, for trainers whose loss does not shift.
 
-    Given the `model`, batches get the fields that it needs to keep packed documents apart, and three small forward
+    Given the `model`, batches get the form that it needs to keep packed documents apart, and a few small forward
     passes prove that it does, unless `probe` is false.
 
     >>> for batch in prebake.torch.Loader(rows, 256, model=model):
@@ -58,10 +60,14 @@ class Loader:
         shift_labels: bool = False,
         model: Any = None,
         probe: bool = True,
+        mesh: Any = None,
     ) -> None:
         check_rows(rows)
         order = order_of(rows)
-        self.rank, self.world_size = find_rank(rank, world_size)
+        check_module(model)
+        self.rank, self.world_size = find_rank(rank, world_size, mesh, model)
+        self._rank_is_guessed = mesh is None and world_size is None
+        self._model = weakref.ref(model) if model is not None and self._rank_is_guessed else None
         self.global_batch_size = size = positive_integer(global_batch_size, "global_batch_size")
         if micro_batch_size is None:
             micro_batch_size = max(1, size // self.world_size)
@@ -73,13 +79,14 @@ class Loader:
                 f"of {self.micro_batch_size}.\nMake it a multiple of {self._round}, or change the micro_batch_size."
             )
         self._drop_last = order.split == "train" if drop_last is None else drop_last
-        self._format = choose_format(order, flatten, shift_labels, model, probe, self.rank == 0)
+        self._format = choose_format(order, model, flatten, shift_labels, probe, self.rank == 0, self.micro_batch_size)
         self._prefetch = prefetch and positive_integer(prefetch, "prefetch")
         self._pin = pin_memory and torch.cuda.is_available()
 
         self._run = self._unchanged = Run(order, size)
         self._place = (0, 0)  # whole steps, and batches of the next one, that were handed out
         self._ended = False
+        self._again: tuple[int, int] | None = None  # the first row and the rows of an iteration after the first
         self.dropped_rows: int | None = None  # a stream without a length knows at its end
         if order.length is not None:
             self._count_dropped(order.length)
@@ -93,12 +100,13 @@ class Loader:
 
     def __len__(self) -> int:
         """This rank's batches from the first step to the last. Every rank has as many."""
-        length = len(Rows(self._run.order)) - self._run.first_row(0)
+        length = self._again[1] if self._again else len(Rows(self._run.order)) - self._run.first_row(0)
         return -(-(length - (self.dropped_rows or 0)) // self._round)
 
     def __iter__(self) -> Iterator[Batch]:
+        self._check_rank()
         if self._ended:
-            self._go_to(self._unchanged, 0)
+            self._begin_again()
         while not self._ended:
             run, place = self._run, self._place
             batches = self._batches(run, *place, torch.cuda.current_device() if self._pin else None)
@@ -119,8 +127,7 @@ class Loader:
 
         >>> torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, "checkpoint.pt")
         """
-        row, length = self._run.first_row(self.step), self._run.order.length
-        return self._run.state(row if length is None else min(row, length))
+        return enclosed({**self._run.state(self._row()), "again": self._again}, self._unchanged.order)
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
         """Go on from a `state` that `state_dict` returned, on any number of ranks.
@@ -131,18 +138,19 @@ class Loader:
         >>> loader = prebake.torch.Loader(data.rows(weights={"web": 1, "math": 3}, seq_len=8192), 512)
         >>> loader.load_state_dict(checkpoint["loader"], allow_changes=True)
         """
-        run, row, report = resume(self._unchanged.order, state, self.global_batch_size, allow_changes)
-        step = run.steps_to(row)
-        # A last step that was short is no whole step once there are more rows. Going past it would skip some.
-        if row not in (run.first_row(step), run.order.length):
-            if allow_changes or run.changes:
-                run = run.stepping_from(row)
-            else:
-                step -= 1
-                report = f"The saved run ended with a short step of {row - run.first_row(step):,} rows. It comes again."
+        order, state = self._unchanged.order, disclosed(state)
+        again = state.get("again") and tuple(state["again"])
+        if again and (order.length or 0) > sum(again):
+            again = None  # the rows have been given more epochs
+        run, row, report = resume(
+            order.resized(sum(again)) if again else order, state, self.global_batch_size, allow_changes
+        )
+        if row not in (run.first_row(run.steps_to(row)), run.order.length):
+            run = run.stepping_from(row)
         if report and self.rank == 0:
             logging.getLogger("prebake").warning(report)
-        self._go_to(run, step)
+        self._again = again
+        self._go_to(run, run.steps_to(row))
 
     def skip(self, steps: int) -> None:
         """Pass over the next so many `steps` without reading them. They count as handed out, also in a state.
@@ -154,12 +162,43 @@ class Loader:
         """
         if steps == 0:
             return
-        run, step = (self._unchanged, 0) if self._ended else (self._run, self.step)
         steps = positive_integer(steps, "steps")
+        if self._ended:
+            self._begin_again()
+        run, step = self._run, self.step
         if (length := run.order.length) is not None:
             whole = (length - run.first_row(0)) // self.global_batch_size
             steps = min(steps, max(0, (whole if self._drop_last else run.steps_to(length)) - step))
         self._go_to(run, step + steps)
+
+    def _row(self) -> int:
+        """The first row of the step that is not yet whole."""
+        row, order = self._run.first_row(self.step), self._run.order
+        return order.available(row) if row and (self._ended or order.length is not None) else row
+
+    def _check_rank(self) -> None:
+        """The process group may have been made, or the model divided, only after this Loader."""
+        if not self._rank_is_guessed:
+            return
+        rank, world_size = find_rank(model=self._model and self._model())
+        if (rank, world_size) != (self.rank, self.world_size):
+            raise UsageError(
+                f"This Loader was made as data-parallel rank {self.rank} of {self.world_size}, but the process is now "
+                f"rank {rank} of {world_size}.\nMake the Loader after the process group, and after dividing the model. "
+                "To keep what it has, pass rank and world_size."
+            )
+        self._rank_is_guessed, self._model = False, None
+
+    def _begin_again(self) -> None:
+        """Train rows go on at the next row, for as many steps as before."""
+        if self._run.order.split != "train":
+            self._go_to(self._unchanged, 0)
+            return
+        run, row = self._run, self._row()
+        rows = self._unchanged.order.length or (self._again[1] if self._again else row)
+        self._again = row, rows - rows % self.global_batch_size if self._drop_last else rows
+        run = run if row == run.first_row(self.step) else run.stepping_from(row)
+        self._go_to(run._replace(order=run.order.resized(sum(self._again))), self.step)
 
     def _go_to(self, run: Run, step: int) -> None:
         former, self._run, self._place, self._ended = self._run, run, (step, 0), False
@@ -179,7 +218,7 @@ class Loader:
         if self.dropped_rows and self.rank == 0:
             logging.getLogger("prebake").warning(
                 f"The last {self.dropped_rows:,} of {length:,} rows do not fill a global batch of {size:,}, and are "
-                "dropped. Pass drop_last=False to keep them."
+                "left for the next iteration. Pass drop_last=False to train them in this one."
             )
 
     def _batches(self, run: Run, step: int, skip: int, device: int | None) -> Generator[Batch, None, None]:

@@ -1,6 +1,6 @@
 """The batches that a model needs in order to keep packed documents apart."""
 
-import logging
+import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +12,10 @@ from prebake.rows.order import RowOrder, judged_kind
 from prebake.rows.warnings import show_once
 from prebake.tokenizer.models import has_position_grids, is_recurrent
 from prebake.torch.batch import BatchFormat
-from prebake.torch.config import config_of, text_config_of, vocab_size_of
+from prebake.torch.config import config_of, text_config_of, uses_flash_attention
 from prebake.torch.images import ImageFields
 from prebake.torch.probe import UNPACKED, check_documents_apart
+from prebake.torch.vocabulary import check_model
 
 
 def is_packed(settings: RowSettings) -> bool:
@@ -22,70 +23,92 @@ def is_packed(settings: RowSettings) -> bool:
     return settings.packing != "none" and not settings.attend_across
 
 
-def choose_format(
-    order: RowOrder, flatten: bool, shift_labels: bool, model: Any, probe: bool, first_rank: bool
-) -> BatchFormat:
-    """The format of a Loader's or a Collator's batches. It is checked on the model, if there is one."""
+def check_module(model: Any) -> None:
     if model is not None and not isinstance(model, torch.nn.Module):
         raise UsageError(f"model must be the loaded model, not a {type(model).__name__}.")
-    chosen = BatchFormat(None if flatten else order.settings.seq_len, images=image_fields(order))
-    if chosen.images:  # even one chat to a row needs the right positions for its images
-        grids = chosen.images.processor.has_grids if model is None else packed_format(model, None).position_grids
-        chosen = replace(chosen, position_grids=grids)
-    if model is not None and first_rank:
-        warn_of_model(order, model)
-    packed = flatten or (is_packed(order.settings) and not judged_kind(order))
-    if model is None and first_rank and chosen.images and not chosen.images.processor.is_tested:
-        family = chosen.images.processor.family
-        show_once(order.folder.url, [f"Batches for a {family} are untested. Pass model=, to have them checked."])
-    elif (
-        model is None and packed and first_rank and not chosen.position_grids and (kind := order.tokenizer.leaky_model)
-    ):
-        warning = (
-            f"The tokenizer {order.tokenizer.name} belongs to a model of type {kind!r}, in which the packed documents "
-            f"of plain batches see each other. Pass model=, to add the fields that it needs. Or else: {UNPACKED}"
-        )
-        show_once(order.folder.url, [warning])
-    if model is not None and packed:
-        chosen = packed_format(model, chosen.width, chosen.images)
-        if probe:
-            check_documents_apart(order, model, chosen)
-    return replace(chosen, shift_labels=shift_labels, judged=judged_kind(order))
+
+
+def choose_format(
+    order: RowOrder, model: Any, flatten: bool, shift_labels: bool, probe: bool, aloud: bool, rows: int = 2
+) -> BatchFormat:
+    """The format of a Loader's or a Collator's batches of so many `rows`. It is checked on any model."""
+    images, judged = image_fields(order), judged_kind(order)
+    if model is not None:
+        check_model(order, model, probe, aloud)
+        flatten = flatten or (has_router_loss(model) and not judged)
+    if not flatten and (judged or not is_packed(order.settings)):
+        # Padding comes after the tokens, which never see it. Only images need particular positions.
+        grids = bool(images and (images.processor.has_grids if model is None else _has_grids(model)))
+        chosen = BatchFormat(order.settings.seq_len, position_grids=grids, images=images)
+    elif model is None:
+        chosen = _without_model(order, flatten, rows, probe, aloud)
+    else:
+        chosen = packed_format(order, model, flatten)
+        chosen = proven_format(order, model, chosen, rows) if probe else chosen
+    return replace(chosen, shift_labels=shift_labels, judged=judged)
 
 
 def image_fields(order: RowOrder) -> ImageFields | None:
     return ImageFields(order.folder.url, order.tokenizer) if order.tokenizer.has_images else None
 
 
-def packed_format(model: Any, width: int | None, images: ImageFields | None = None) -> BatchFormat:
-    """The format in which this model takes packed rows. Flash attention and recurrent kernels take one flat row."""
-    config = config_of(model)
-    settings = config.to_dict() if hasattr(config, "to_dict") else {}
-    recurrent = is_recurrent(settings)
+def has_router_loss(model: Any) -> bool:
+    """Whether a mixture of experts adds a loss over all tokens, which has no way to tell padding in a packed row."""
+    return bool(getattr(text_config_of(model), "output_router_logits", False))
+
+
+def packed_format(order: RowOrder, model: Any, flatten: bool) -> BatchFormat:
+    """The format in which this model takes packed rows. Flash attention and recurrent kernels get one flat row."""
+    recurrent, images = is_recurrent(_settings_of(model)), image_fields(order)
+    parameters = inspect.signature(model.forward).parameters.values()
+    takes_more = any(each.kind is each.VAR_KEYWORD or each.name == "cu_seq_lens_q" for each in parameters)
     return BatchFormat(
-        None if uses_flash_attention(model) or recurrent else width,
-        recurrent,
-        has_position_grids(settings),
+        None if flatten or recurrent or uses_flash_attention(model) else order.settings.seq_len,
+        boundaries=recurrent or (takes_more and not images),  # a vision tower would take them for its own
+        seq_idx=recurrent,
+        position_grids=_has_grids(model),
         images=images,
     )
 
 
-def uses_flash_attention(model: Any) -> bool:
-    return "flash" in (getattr(text_config_of(model), "_attn_implementation", None) or "")
+def proven_format(order: RowOrder, model: Any, wanted: BatchFormat, rows: int, device: Any = None) -> BatchFormat:
+    """The wanted format, or else the flat one: some models find documents only in a batch of one row."""
+    try:
+        check_documents_apart(order, model, wanted, rows, device)
+    except UsageError as refusal:
+        if not wanted.width or rows == 1:
+            raise
+        try:
+            return proven_format(order, model, replace(wanted, width=None), rows, device)
+        except UsageError:
+            raise refusal from refusal.__cause__
+    return wanted
 
 
-def warn_of_model(order: RowOrder, model: Any) -> None:
-    """Warn of a model that has too few embeddings or positions for these rows."""
-    warnings = []
-    if (size := vocab_size_of(model)) and size < order.tokenizer.vocab_size:
-        warnings.append(
-            f"The model has {size:,} embeddings, but the tokenizer of the data, {order.tokenizer.name}, has "
-            f"{order.tokenizer.vocab_size:,} ids. Prepare with the model's tokenizer, or resize the embeddings."
+def _without_model(order: RowOrder, flatten: bool, rows: int, probe: bool, aloud: bool) -> BatchFormat:
+    """A format that is right under every kind of attention, unless the tokenizer belongs to a model that needs more."""
+    images = image_fields(order)
+    grids = bool(images and images.processor.has_grids)
+    # Gemma 3's positions must count along the row, so flash attention finds no boundary in them.
+    kind = "gemma3" if images and images.processor.family == "Gemma3Processor" else order.tokenizer.leaky_model
+    if probe and kind and not (grids and kind.endswith("_vl")):
+        raise UsageError(
+            f"The tokenizer {order.tokenizer.name} belongs to a model of type {kind!r}, whose packed documents would "
+            "see each other in plain batches.\nPass model=, so that batches get the form that it needs. "
+            f"Or else: {UNPACKED} If you train another kind of model and cannot pass it, pass probe=False."
         )
-    longest = getattr(text_config_of(model), "max_position_embeddings", None)
-    if isinstance(longest, int) and 0 < longest < order.settings.seq_len:
-        warnings.append(
-            f"The model has {longest:,} positions, but seq_len is {order.settings.seq_len:,}. Lower seq_len."
-        )
-    for warning in warnings:
-        logging.getLogger("prebake").warning(warning)
+    if images and aloud and not images.processor.is_tested:
+        family = images.processor.family
+        show_once(order.folder.url, [f"Batches for a {family} are untested. Pass model=, to have them checked."])
+    # Batches with images carry no boundaries, and flash attention finds them by position only in a single row.
+    flat = flatten or (images and rows > 1)
+    return BatchFormat(None if flat else order.settings.seq_len, not images, position_grids=grids, images=images)
+
+
+def _has_grids(model: Any) -> bool:
+    return has_position_grids(_settings_of(model))
+
+
+def _settings_of(model: Any) -> dict[str, Any]:
+    config = config_of(model)
+    return dict(config.to_dict()) if hasattr(config, "to_dict") else {}

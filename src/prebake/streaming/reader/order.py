@@ -191,6 +191,11 @@ class StreamOrder:
         other.length = num_rows
         return other
 
+    def with_settings(self, **settings: Any) -> "StreamOrder":
+        supply, pooling = copy.copy(self._supply), replace(self._stream.settings, **settings)
+        supply.recipe = replace(supply.recipe, rows=replace(self.settings, **settings))
+        return StreamOrder(supply, replace(self._stream, settings=pooling), self.tokenizer, self._held_out)
+
     @property
     def holds_out(self) -> bool:
         return any(source.validation for source in self._supply.recipe.sources)
