@@ -25,7 +25,7 @@ SHARD_DOCUMENTS = 1400  # about what 4 MiB of web text holds, at 700 tokens each
 BATCH_SIZE = 256
 SEEK = f"""
 import json, sys, time
-import prebake, prebake.rows.dataset
+import prebake, prebake.loading.dataset
 times = [time.perf_counter()]
 data = prebake.open(sys.argv[1])
 rows = data.rows(shuffle_window=sys.argv[2] or None)

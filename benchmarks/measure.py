@@ -85,7 +85,7 @@ def _run(command):
 
 
 _CPU_TIMES = """
-import os, sys, prebake.build.prepare, prebake.rows.dataset
+import os, sys, prebake.builder.prepare, prebake.loading.dataset
 before = os.times()
 prebake.prepare(sys.argv[1], sys.argv[3], tokenizer=sys.argv[2])
 driver, driver_system, workers, workers_system, _ = (now - then for now, then in zip(os.times(), before))

@@ -17,13 +17,13 @@ from measure import GPT2, measure, options, row, table
 
 import prebake
 from prebake.api import load_recipe
-from prebake.build import prepare as pipeline
-from prebake.build import queue
-from prebake.build.inputs import find_inputs
-from prebake.build.parts import Part, share_of
-from prebake.build.plan import make_plan
-from prebake.build.queue import finished
-from prebake.build.receipts import RECEIPTS, BuiltUnit, Receipt
+from prebake.builder import prepare as pipeline
+from prebake.builder import queue
+from prebake.builder.inputs import find_inputs
+from prebake.builder.parts import Part, share_of
+from prebake.builder.plan import make_plan
+from prebake.builder.queue import finished
+from prebake.builder.receipts import RECEIPTS, BuiltUnit, Receipt
 from prebake.identity import key_of
 from prebake.places import Place
 from prebake.store import pages as layout

@@ -28,9 +28,9 @@ STAGES = {
 def profile(path, tokenizer, out):
     """CPU time, so that neither the disk nor other processes count."""
     from prebake.api import load_recipe
-    from prebake.build.inputs import find_inputs
-    from prebake.build.plan import make_plan
-    from prebake.build.unit import UnitBuilder
+    from prebake.builder.inputs import find_inputs
+    from prebake.builder.plan import make_plan
+    from prebake.builder.unit import UnitBuilder
     from prebake.tokenizer import engine
 
     plan = make_plan(find_inputs(load_recipe(path, {"tokenizer": tokenizer})))

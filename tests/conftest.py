@@ -27,9 +27,9 @@ sys.dont_write_bytecode = False
 # Workers take whole files. These go first, so that no worker is left alone with a long one at the end.
 LONGEST_FILES = [
     "tests/hf/test_trainers.py",
-    "tests/build/test_ray.py",
+    "tests/builder/test_ray.py",
     "tests/test_docs.py",
-    "tests/build/test_one_builder.py",
+    "tests/builder/test_one_builder.py",
 ]
 
 

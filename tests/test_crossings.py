@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import prebake
-from prebake.tools.clean import clean
+from prebake.inspection.clean import clean
 from prebake.torch import Loader
 from tests.services.web import Static
 from tests.support import ids_of, run_here, write_jsonl

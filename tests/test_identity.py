@@ -3,8 +3,8 @@
 import msgspec
 
 from prebake import identity
+from prebake.readers.jsonl import JsonLines
 from prebake.recipe.schema import RowSettings, Source
-from prebake.sources.jsonl import JsonLines
 from prebake.store.manifest import Manifest, TokenizerEntry, encode_manifest
 
 

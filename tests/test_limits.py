@@ -10,7 +10,7 @@ from prebake.cli import main
 from prebake.recipe.load import read_recipe
 from prebake.streaming.reader.client import BuilderClient
 from prebake.tokenizer.words import MAX_WORD
-from tests.rows.made import Made, make
+from tests.loading.made import Made, make
 from tests.support import GPT2, SMOL, gpt2_ids, write_jsonl
 
 NESTED = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(10))
@@ -32,7 +32,7 @@ def test_a_thousand_sources_can_share_settings_by_an_alias(tmp_path):
 
 
 def test_the_loaders_memory_does_not_grow_with_how_far_it_has_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("prebake.rows.reader._MOST_TOKENS_AHEAD", 2 * 8192)
+    monkeypatch.setattr("prebake.loading.reader._MOST_TOKENS_AHEAD", 2 * 8192)
     data = make(tmp_path, Made([2] * 16_384, per_shard=16_384), seq_len=8192, packing="concat")
     loader = prebake.torch.Loader(data.rows(num_rows=64), 1, prefetch=0)
     tracemalloc.start()

@@ -9,11 +9,11 @@ from prebake.errors import refuse_windows as _refuse_windows
 if TYPE_CHECKING:
     from prebake.api import follow, open, prepare, stream
     from prebake.images import Image
+    from prebake.loading.dataset import Dataset
+    from prebake.loading.documents import Document
+    from prebake.loading.rows import Rows
     from prebake.places import Origin
     from prebake.records.transform.running import Skip
-    from prebake.rows.dataset import Dataset
-    from prebake.rows.documents import Document
-    from prebake.rows.rows import Rows
 
 __version__ = "0.2.0"
 __all__ = [
@@ -39,11 +39,11 @@ _HOMES = {
     "open": "api",
     "prepare": "api",
     "stream": "api",
-    "Dataset": "rows.dataset",
-    "Document": "rows.documents",
+    "Dataset": "loading.dataset",
+    "Document": "loading.documents",
     "Image": "images",
     "Origin": "places",
-    "Rows": "rows.rows",
+    "Rows": "loading.rows",
     "Skip": "records.transform.running",
 }
 _ADAPTERS = ("torch", "hf", "torchtune")

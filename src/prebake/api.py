@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from prebake import files
-from prebake.build.objects import as_recipe, build_with_objects
+from prebake.builder.objects import as_recipe, build_with_objects
 from prebake.recipe.load import RecipeLike, read_recipe
 from prebake.recipe.schema import Recipe, Split
 from prebake.recipe.values import parse_cache_limit
 
 if TYPE_CHECKING:
-    from prebake.rows.dataset import Dataset
-    from prebake.rows.rows import Rows
+    from prebake.loading.dataset import Dataset
+    from prebake.loading.rows import Rows
 
 Path = str | os.PathLike[str]
 
@@ -31,18 +31,18 @@ def prepare(
 
     >>> data = prebake.prepare("data/*.jsonl", "out", tokenizer="openai-community/gpt2", validation=0.01)
     """
-    from prebake.build.processes import head_start
+    from prebake.builder.processes import head_start
 
     with head_start(out, executor):
         return _prepare(recipe, out, workers, executor, settings)
 
 
 def _prepare(recipe: RecipeLike, out: Path, workers: int | None, executor: str, settings: dict[str, Any]) -> "Dataset":
-    from prebake.build import prepare as pipeline
-    from prebake.build.progress import say
-    from prebake.build.summary import summarize
-    from prebake.rows.dataset import dataset_of
-    from prebake.rows.warnings import show_warnings
+    from prebake.builder import prepare as pipeline
+    from prebake.builder.progress import say
+    from prebake.builder.summary import summarize
+    from prebake.loading.dataset import dataset_of
+    from prebake.loading.warnings import show_warnings
     from prebake.runtime.rank import is_first_rank
 
     output = files.absolute(out)
@@ -66,7 +66,7 @@ def open(
 
     >>> data = prebake.open("s3://corpus/tokens", cache="/scratch/tokens", cache_limit="200GB")
     """
-    from prebake.rows.dataset import Dataset
+    from prebake.loading.dataset import Dataset
 
     return Dataset(path, cache, cache_limit, version)
 
@@ -90,7 +90,7 @@ def stream(
 
     >>> rows = prebake.stream("recipe.yaml", "cache", num_rows=10**6, cache_limit="50GB")
     """
-    from prebake.rows.rows import Rows
+    from prebake.loading.rows import Rows
     from prebake.streaming.reader.start import start_stream
 
     folder, limit = files.absolute(cache), parse_cache_limit(cache_limit)
@@ -118,7 +118,7 @@ def follow(
 
     >>> rows = prebake.follow("s3://corpus/tokens", num_rows=10**6)
     """
-    from prebake.rows.rows import Rows
+    from prebake.loading.rows import Rows
     from prebake.streaming.follower.start import start_following
 
     settings = {"num_rows": None, **row_settings} if split == "validation" else row_settings

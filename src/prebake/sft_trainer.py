@@ -15,9 +15,9 @@ from unittest.mock import patch
 
 from prebake import api
 from prebake.errors import DataError, UsageError
+from prebake.export.run import export
 from prebake.fms.flags import config_of_flags
-from prebake.rows.dataset import Dataset
-from prebake.tools.export.run import export
+from prebake.loading.dataset import Dataset
 
 _FOLDER = "_prebake"  # a Trainer that pushes its output to the hub leaves out names that start with an underscore
 

@@ -10,13 +10,13 @@ import numpy as np
 from prebake import api, files
 from prebake.documents import IGNORE
 from prebake.errors import UsageError, require
+from prebake.loading.dataset import stored_of
+from prebake.loading.order import RowOrder, judged_kind
+from prebake.loading.rows import Row, Rows, order_of
+from prebake.loading.warnings import show_new_warnings
 from prebake.order.arrays import Ints
 from prebake.recipe.schema import Split
 from prebake.records.serving import stored_spec
-from prebake.rows.dataset import stored_of
-from prebake.rows.order import RowOrder, judged_kind
-from prebake.rows.rows import Row, Rows, order_of
-from prebake.rows.warnings import show_new_warnings
 from prebake.runtime.rank import is_first_rank
 from prebake.tokenizer.finding import MAIN
 from prebake.tokenizer.spec import vocabulary_of

@@ -8,10 +8,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import prebake
-from prebake.build.once import folder_lease
+from prebake.builder.once import folder_lease
 from prebake.cli import main
 from prebake.store.manifest import encode_manifest, read_manifest
-from tests.rows.made import write_shard
+from tests.loading.made import write_shard
 from tests.support import GPT2, PREBAKE, dataset_files, gpt2_ids, ids_of, run, sentences, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")

@@ -15,7 +15,7 @@ import pytest
 import prebake
 from prebake.cli import main
 from prebake.documents import DocumentBatch
-from prebake.tools.export import arrow, chunks, mds, megatron, parquet, run
+from prebake.export import arrow, chunks, mds, megatron, parquet, run
 from tests.fms.configs import examples
 from tests.support import GPT2, ids_of, python_of, write_jsonl
 

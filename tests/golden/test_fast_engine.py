@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 
 from prebake.api import load_recipe
-from prebake.build.inputs import find_inputs
-from prebake.build.plan import make_plan
-from prebake.build.unit import UnitBuilder
+from prebake.builder.inputs import find_inputs
+from prebake.builder.plan import make_plan
+from prebake.builder.unit import UnitBuilder
 from tests.support import ROOT
 
 

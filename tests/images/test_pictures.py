@@ -7,7 +7,7 @@ import zlib
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
-from prebake import pictures
+from prebake.images import pictures
 from tests.images.drawing import draw, saved
 
 

@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 
-from prebake.build.encode import encode_unit
+from prebake.builder.encode import encode_unit
 from prebake.places import Place
+from prebake.readers.jsonl import JsonLines
+from prebake.readers.unit import OVERSIZE, Section, Unit
 from prebake.records.encoder import Encoder
 from prebake.records.kinds.text import Text
-from prebake.sources.jsonl import JsonLines
-from prebake.sources.unit import OVERSIZE, Section, Unit
 from tests.records.helpers import engine, source
 
 ORDINARY = [

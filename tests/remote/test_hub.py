@@ -2,8 +2,8 @@ import pytest
 
 from prebake import files
 from prebake.errors import DataError, StorageError, UsageError
+from prebake.readers.hub import list_dataset
 from prebake.recipe.schema import Source
-from prebake.sources.hub import list_dataset
 from tests.services.hub import DATASET
 
 CARD = """---

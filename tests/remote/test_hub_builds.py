@@ -11,7 +11,7 @@ from pyarrow import parquet
 
 import prebake
 from prebake import cli
-from prebake.build import hub_listings
+from prebake.builder import hub_listings
 from prebake.errors import StorageError, UsageError
 from prebake.files import remote
 from prebake.recipe.schema import Source

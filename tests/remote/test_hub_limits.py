@@ -8,9 +8,9 @@ import pytest
 from prebake import files
 from prebake.errors import StorageError, UsageError
 from prebake.files.remote import client
+from prebake.readers import list_files
+from prebake.readers.converted import partial_split_warnings
 from prebake.recipe.schema import Source
-from prebake.sources import list_files
-from prebake.sources.converted import partial_split_warnings
 from tests.services.hub import DATASET, SIGNED_FOR, WINDOW
 
 ROOT = f"hf://datasets/{DATASET}"

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 import prebake
 from prebake.cli import main
+from prebake.inspection.report import sample
+from prebake.inspection.report.counts import counts_at, neighbours
+from prebake.inspection.report.lengths import Axis, histogram
 from prebake.store.folder import Folder
-from prebake.tools.report import sample
-from prebake.tools.report.counts import counts_at, neighbours
-from prebake.tools.report.lengths import Axis, histogram
-from tests.rows.made import Made, lengths, make
+from tests.loading.made import Made, lengths, make
 from tests.support import GPT2, dataset_files, gpt2_ids, sentences, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")

@@ -9,9 +9,9 @@ import pytest
 
 import prebake
 from prebake.cli import main
-from prebake.matching.census import count_repeats
-from prebake.rows import layout
-from prebake.rows.dataset import stored_of
+from prebake.dedupe.census import count_repeats
+from prebake.loading import layout
+from prebake.loading.dataset import stored_of
 from prebake.store import tensors
 from prebake.store.manifest import encode_manifest, read_manifest
 from tests.support import GPT2, sentences, write_jsonl

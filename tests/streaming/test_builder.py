@@ -15,7 +15,7 @@ import pytest
 
 import prebake
 from prebake import files
-from prebake.build.output import remove_temporary_files
+from prebake.builder.output import remove_temporary_files
 from prebake.streaming.reader import client as link
 from tests.support import GPT2, gpt2_ids, kill_marked, processes_marked, sentences, wait_until, write_jsonl
 

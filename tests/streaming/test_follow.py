@@ -14,9 +14,9 @@ import pytest
 
 import prebake
 from prebake.api import load_recipe
-from prebake.build.parts import Part
-from prebake.build.prepare import prepare
-from prebake.tools.clean import clean
+from prebake.builder.parts import Part
+from prebake.builder.prepare import prepare
+from prebake.inspection.clean import clean
 from tests.support import GPT2, PREBAKE, gpt2_ids, sentences, wait_until, write_jsonl
 
 SMALL = {"tokenizer": GPT2, "unit_size": "10kB", "seq_len": 128, "shuffle_window": "100kB"}
@@ -196,7 +196,7 @@ def test_a_dead_part_is_an_error_and_the_rows_go_on_once_it_has_run_again(tmp_pa
 
 def test_one_long_file_is_followed_before_its_end(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("prebake.build.unit.PARTIAL_SECONDS", 0)
+    monkeypatch.setattr("prebake.builder.unit.PARTIAL_SECONDS", 0)
     (tmp_path / "gate.py").write_text(GATE)
     (tmp_path / "closed").touch()
     write_gzip(tmp_path / "d.jsonl.gz", sentences(1500))

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import prebake
-from prebake.build import prepare as pipeline
+from prebake.builder import prepare as pipeline
 from prebake.cli import main
 from prebake.streaming.reader import listing
 from tests.support import GPT2, gpt2_ids, ids_of, write_jsonl

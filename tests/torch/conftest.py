@@ -1,7 +1,7 @@
 import pytest
 
 import prebake
-from tests.rows.made import lengths
+from tests.loading.made import lengths
 from tests.support import ROOT
 
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import prebake
 from prebake.torch import Batch, Collator, Loader, Meter, meter
-from tests.rows.made import PAD, Made, flat, ids, lengths, make
+from tests.loading.made import PAD, Made, flat, ids, lengths, make
 
 
 @pytest.fixture(scope="module")

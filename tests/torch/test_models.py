@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from prebake.torch import Loader
-from tests.rows.made import Made, lengths, make
+from tests.loading.made import Made, lengths, make
 
 SIZES = {"vocab_size": 400, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 

@@ -42,7 +42,7 @@ class _Help(argparse.RawDescriptionHelpFormatter):
 def _tell(words: list[str], message: str) -> None:
     """`prepare` runs in batch jobs, whose logs need a time and a host on each line. Other commands answer a person."""
     if words[:1] == ["prepare"]:
-        from prebake.build.progress import say
+        from prebake.builder.progress import say
 
         say(message)
     else:

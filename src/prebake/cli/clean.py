@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from prebake import files
     from prebake.errors import printable
+    from prebake.inspection.clean import clean
     from prebake.recipe.values import format_size
-    from prebake.tools.clean import clean
 
     unused = clean(files.absolute(arguments.dataset), arguments.keep, dry_run=arguments.dry_run)
     verb = "to remove" if arguments.dry_run else "removed"

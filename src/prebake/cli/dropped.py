@@ -7,9 +7,9 @@ from typing import Any
 
 from prebake import api
 from prebake.errors import printable
+from prebake.inspection.dropped import Dropped, Quoted, dropped_with_matches
+from prebake.loading.dataset import stored_of
 from prebake.places import Origin, origin_as_json
-from prebake.rows.dataset import stored_of
-from prebake.tools.dropped import Dropped, Quoted, dropped_with_matches
 
 _LONGEST = 1200  # characters of a side
 

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from prebake import api
-    from prebake.tools.export.run import export
+    from prebake.export.run import export
 
     settings = given_settings(arguments)
     # A scheduler's SIGTERM must unwind as Ctrl-C does, so that the partial files go.

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from prebake.build.processes import head_start
+    from prebake.builder.processes import head_start
 
     started = time.monotonic()
 
@@ -51,11 +51,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _prepare(arguments: argparse.Namespace, report: Callable[[dict[str, Any]], None]) -> None:
     from prebake import api
-    from prebake.build.parts import parse_part
-    from prebake.build.prepare import prepare
-    from prebake.build.summary import run_facts, summarize
-    from prebake.rows.dataset import dataset_of
-    from prebake.rows.warnings import show_warnings
+    from prebake.builder.parts import parse_part
+    from prebake.builder.prepare import prepare
+    from prebake.builder.summary import run_facts, summarize
+    from prebake.loading.dataset import dataset_of
+    from prebake.loading.warnings import show_warnings
 
     output = files.absolute(arguments.output)
     recipe = api.load_recipe(arguments.inputs, given_settings(arguments), output, from_python=False)

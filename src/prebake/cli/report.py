@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from prebake import api
-    from prebake.rows.dataset import stored_of
-    from prebake.tools.report.page import write_report
+    from prebake.inspection.report.page import write_report
+    from prebake.loading.dataset import stored_of
 
     data = stored_of(api.open(arguments.dataset))
     print(printable(write_report(data, arguments.output, arguments.global_batch_size, given_settings(arguments))))

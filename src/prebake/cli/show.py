@@ -24,7 +24,7 @@ from prebake.recipe.load import ROW_KEYS, is_recipe_file
 from prebake.recipe.schema import Split
 
 if TYPE_CHECKING:
-    from prebake.tools.show import Shown
+    from prebake.inspection.show import Shown
 
 _LONGEST_PIECE = 1500  # characters
 _BOLD, _PLAIN = "\x1b[1m", "\x1b[0m"
@@ -48,8 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from prebake.rows.printing import decode, marked_text, title
-    from prebake.tools.show import side_by_side
+    from prebake.inspection.show import side_by_side
+    from prebake.loading.printing import decode, marked_text, title
 
     if (arguments.step is None) != (arguments.global_batch_size is None):
         raise UsageError("--step and --global-batch-size go together. Pass both, or --row for a single row.")
@@ -134,10 +134,10 @@ def _names_dataset(arguments: argparse.Namespace) -> bool:
 
 def _from_dataset(arguments: argparse.Namespace) -> tuple[bytes, Iterable["Shown"]]:
     from prebake import api
+    from prebake.inspection import show
+    from prebake.loading.dataset import stored_of
+    from prebake.loading.warnings import show_warnings
     from prebake.messages import NO_ORIGINS
-    from prebake.rows.dataset import stored_of
-    from prebake.rows.warnings import show_warnings
-    from prebake.tools import show
 
     data, settings, split = api.open(arguments.inputs[0]), given_settings(arguments), _split(arguments)
     tokenizer, sources = stored_of(data).tokenizer_json(), stored_of(data).sources(arguments.source)
@@ -157,7 +157,7 @@ def _from_dataset(arguments: argparse.Namespace) -> tuple[bytes, Iterable["Shown
 
 def _from_recipe(arguments: argparse.Namespace) -> tuple[bytes, Iterable["Shown"]]:
     from prebake import api
-    from prebake.tools.preview import preview
+    from prebake.inspection.preview import preview
 
     if arguments.random or arguments.row is not None or arguments.step is not None:
         raise UsageError("--row, --step and --random need a dataset. Run prebake prepare, and show its output.")
@@ -170,7 +170,7 @@ def _from_recipe(arguments: argparse.Namespace) -> tuple[bytes, Iterable["Shown"
 
 
 def _first(arguments: argparse.Namespace, tokenizer: bytes, sources: dict[str, Iterator["Shown"]]) -> list["Shown"]:
-    from prebake.tools.show import holding, in_turn
+    from prebake.inspection.show import holding, in_turn
 
     if arguments.search:
         sources = {name: holding(arguments.search, documents, tokenizer) for name, documents in sources.items()}

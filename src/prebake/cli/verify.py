@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from prebake import files
     from prebake.errors import printable
+    from prebake.inspection.verify import verify_files, verify_ids
     from prebake.store.manifest import read_manifest
-    from prebake.tools.verify import verify_files, verify_ids
 
     url = files.absolute(arguments.dataset)
     manifest = read_manifest(url)

@@ -6,12 +6,12 @@ import re
 from typing import Any
 
 from prebake import files
-from prebake.build.hub_listings import list_once
+from prebake.builder.hub_listings import list_once
 from prebake.errors import DataError, UsageError, suggestion
 from prebake.fms.config import DataSet
+from prebake.readers import list_files
+from prebake.readers.names import label_of
 from prebake.recipe.schema import Source
-from prebake.sources import list_files
-from prebake.sources.names import label_of
 
 Keys = dict[str, Any]  # of a source
 
@@ -84,7 +84,7 @@ def _splits(path: str, dataset: DataSet) -> dict[str, list[str]]:
     found = list_files(Source(name="", paths=(path,), format=dataset.builder))
     if not any(re.search(r"train|val|dev|test|-of-", file.url[len(path) :]) for file in found):
         return {}
-    from prebake.sources.hub import splits_by_name
+    from prebake.readers.hub import splits_by_name
 
     splits = {name: sorted(file.url for file in named) for name, named in splits_by_name(path, found).items()}
     if unnamed := sorted({file.url for file in found}.difference(*splits.values())):

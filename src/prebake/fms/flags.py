@@ -4,8 +4,8 @@ from typing import Any
 
 from prebake import files
 from prebake.errors import UsageError
+from prebake.readers import list_files, plan_tasks, read_units
 from prebake.recipe.schema import Source
-from prebake.sources import list_files, plan_tasks, read_units
 
 _SAMPLE_SIZE = 2**16
 

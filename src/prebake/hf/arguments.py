@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from prebake.errors import UsageError
-from prebake.rows.order import RowOrder, judged_kind
+from prebake.loading.order import RowOrder, judged_kind
 from prebake.torch.images import decoding_threads
 
 _PACKED = "the rows are packed already"

@@ -18,9 +18,9 @@ from prebake.hf.sampler import Positions, Sharing
 from prebake.hf.sets import TrainSet
 from prebake.hf.tokenizer import check_tokenizer, hand_over
 from prebake.hf.trainer import adopt_trainer, routes_with_loss
-from prebake.rows.rows import Rows
-from prebake.rows.state import Run, resume
-from prebake.rows.warnings import show_new_warnings
+from prebake.loading.rows import Rows
+from prebake.loading.state import Run, resume
+from prebake.loading.warnings import show_new_warnings
 from prebake.torch.models import packed_format, proven_format
 from prebake.torch.probe import UNPACKED
 from prebake.torch.vocabulary import check_model

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from prebake.hf.sets import blank_row
+from prebake.loading.order import RowOrder
 from prebake.records.serving import served_tokenizer
-from prebake.rows.order import RowOrder
 from prebake.torch.batch import Batch, BatchFormat
 from prebake.torch.models import image_fields, is_packed
 

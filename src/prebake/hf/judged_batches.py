@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from prebake.documents import IGNORE
 from prebake.errors import UsageError
 from prebake.hf.sets import RowSet, TrainSet, ValidationSet
+from prebake.loading.order import RowOrder, judged_kind
+from prebake.loading.printing import decode
+from prebake.loading.rows import Row, sides_of
 from prebake.order.arrays import Ints
 from prebake.records.serving import served_tokenizer
-from prebake.rows.order import RowOrder, judged_kind
-from prebake.rows.printing import decode
-from prebake.rows.rows import Row, sides_of
 from prebake.store.tokenizer import read_tokenizer
 
 _PARTNER = "partner"

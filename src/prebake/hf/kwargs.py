@@ -15,9 +15,9 @@ from prebake.hf.judged_batches import JudgedCollator, JudgedTrainSet, JudgedVali
 from prebake.hf.length import Length
 from prebake.hf.sets import TrainSet, ValidationSet
 from prebake.identity import stated
-from prebake.rows.dataset import Dataset
-from prebake.rows.order import RowOrder, judged_kind
-from prebake.rows.rows import Rows, order_of
+from prebake.loading.dataset import Dataset
+from prebake.loading.order import RowOrder, judged_kind
+from prebake.loading.rows import Rows, order_of
 
 # The kind of data that each of these configs of TRL trains on.
 _JUDGED_CONFIGS = {"DPOConfig": "preference", "RewardConfig": "preference", "KTOConfig": "feedback"}

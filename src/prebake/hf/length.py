@@ -5,7 +5,7 @@ from typing import Any
 
 from prebake.errors import UsageError
 from prebake.hf.arguments import chosen
-from prebake.rows.order import RowOrder
+from prebake.loading.order import RowOrder
 
 
 class Length:

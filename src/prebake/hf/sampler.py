@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prebake.rows.order import RowOrder
-from prebake.rows.reader import count_tokens, recovering
+from prebake.loading.order import RowOrder
+from prebake.loading.reader import count_tokens, recovering
 
 
 class Sharing(NamedTuple):

@@ -10,10 +10,10 @@ import pyarrow
 
 from prebake.documents import IGNORE
 from prebake.errors import DataError, UsageError
+from prebake.loading.order import RowOrder
+from prebake.loading.reader import Tokens, count_tokens, recovering
+from prebake.loading.rows import Row, Rows, order_of
 from prebake.order.arrays import Ints
-from prebake.rows.order import RowOrder
-from prebake.rows.reader import Tokens, count_tokens, recovering
-from prebake.rows.rows import Row, Rows, order_of
 
 
 def blank_row(order: RowOrder) -> Row:

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import AddedToken
 
+from prebake.loading.order import RowOrder
 from prebake.records.serving import ServedTokenizer
-from prebake.rows.order import RowOrder
 from prebake.tokenizer.finding import MAIN
 from prebake.tokenizer.library import LibraryTokenizer
 from prebake.tokenizer.processor import shared_processor

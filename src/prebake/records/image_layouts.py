@@ -7,8 +7,9 @@ import os
 import sys
 from typing import Any
 
-from prebake import files, pictures
+from prebake import files
 from prebake.errors import BadRecord
+from prebake.images import pictures
 from prebake.records import columns
 from prebake.records.columns import IMAGE, Record, as_list, holds_messages, is_blank
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from prebake.errors import BadRecord, UsageError
 from prebake.messages import DROPPED
+from prebake.readers.columns import Columns
 from prebake.recipe.schema import JUDGED_KINDS, TEXT_KEYS, KindName, Source
 from prebake.records import columns
 from prebake.records.columns import Record, fold, quoted_names
@@ -25,7 +26,6 @@ from prebake.records.kinds.preference import unused_side
 from prebake.records.templates import Templates
 from prebake.records.transform.code import TransformCode
 from prebake.records.warnings import setting_warnings
-from prebake.sources.columns import Columns
 from prebake.tokenizer.spec import TokenizerSpec
 
 _log = logging.getLogger("prebake")

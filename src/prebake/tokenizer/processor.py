@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prebake.errors import UsageError, require, suggestion
+from prebake.images.pictures import UnusableImage
 from prebake.order.arrays import Ints
-from prebake.pictures import UnusableImage
 from prebake.tokenizer.processor_config import GIVEN, IMAGE_PROCESSOR
 from prebake.tokenizer.spec import TokenizerSpec
 

@@ -9,9 +9,9 @@ import torch
 
 from prebake.documents import IGNORE
 from prebake.errors import UsageError
+from prebake.loading.reader import Tokens
+from prebake.loading.rows import Rows, sides_of
 from prebake.order.arrays import Ints, offsets_of
-from prebake.rows.reader import Tokens
-from prebake.rows.rows import Rows, sides_of
 from prebake.torch.images import ImageFields, Placed
 
 

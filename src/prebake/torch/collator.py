@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prebake.rows.rows import Rows, order_of
+from prebake.loading.rows import Rows, order_of
 from prebake.runtime.rank import is_first_rank
 from prebake.torch.batch import Batch, check_rows
 from prebake.torch.models import check_module, choose_format

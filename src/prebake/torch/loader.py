@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from prebake.errors import MissingFile, UsageError
+from prebake.loading.reader import FILLER, RowReader, count_tokens, read_ahead
+from prebake.loading.rows import Rows, order_of, read_row
+from prebake.loading.state import Run, disclosed, enclosed, resume
+from prebake.loading.warnings import show_new_warnings
 from prebake.order.arrays import Ints
 from prebake.recipe.values import positive_integer
-from prebake.rows.reader import FILLER, RowReader, count_tokens, read_ahead
-from prebake.rows.rows import Rows, order_of, read_row
-from prebake.rows.state import Run, disclosed, enclosed, resume
-from prebake.rows.warnings import show_new_warnings
 from prebake.torch.batch import Batch, check_rows
 from prebake.torch.models import check_module, choose_format
 from prebake.torch.prefetch import prefetched

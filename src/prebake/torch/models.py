@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from prebake.errors import UsageError
+from prebake.loading.order import RowOrder, judged_kind
+from prebake.loading.warnings import show_once
 from prebake.recipe.schema import RowSettings
-from prebake.rows.order import RowOrder, judged_kind
-from prebake.rows.warnings import show_once
 from prebake.tokenizer.models import has_position_grids, is_recurrent
 from prebake.torch.batch import BatchFormat
 from prebake.torch.config import config_of, text_config_of, uses_flash_attention

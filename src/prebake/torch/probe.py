@@ -10,8 +10,8 @@ import torch
 
 from prebake.documents import IGNORE
 from prebake.errors import UsageError
+from prebake.loading.order import RowOrder
 from prebake.order.arrays import offsets_of
-from prebake.rows.order import RowOrder
 from prebake.torch.batch import Batch, BatchFormat
 from prebake.torch.config import embeddings_of, real_model, uses_flash_attention
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from prebake.errors import PrebakeError, UsageError
-from prebake.rows.order import RowOrder
+from prebake.loading.order import RowOrder
 from prebake.store.tokenizer import read_tokenizer
 from prebake.tokenizer.finding import TokenizerFiles, read_files
 from prebake.tokenizer.spec import load_tokenizer, vocabulary_of

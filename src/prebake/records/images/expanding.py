@@ -12,8 +12,8 @@ import numpy as np
 from prebake.documents import DocumentBatch, Tally
 from prebake.errors import BadRecord, DataError
 from prebake.images import NO_IMAGES, table_row
+from prebake.images.pictures import UnusableImage
 from prebake.order.arrays import Ints, offsets_of
-from prebake.pictures import UnusableImage
 from prebake.records.columns import IMAGE
 from prebake.records.images.reading import Named, Picture, bad_image
 from prebake.records.kinds.drafts import Draft

@@ -6,8 +6,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from prebake import pictures
 from prebake.errors import BadRecord
+from prebake.images import pictures
 from prebake.records.columns import Record, as_list, holds_messages
 from prebake.records.image_layouts import (
     Reference,

@@ -10,12 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 from urllib.parse import quote
 
-from prebake import files, pictures
+from prebake import files
 from prebake.errors import BadRecord, StorageError
 from prebake.files import FileInfo
 from prebake.files.addresses import is_web
+from prebake.images import pictures
+from prebake.images.pictures import UnusableImage
 from prebake.order.arrays import Ints
-from prebake.pictures import UnusableImage
 from prebake.recipe.schema import Source
 from prebake.records.image_layouts import Reference, is_inline
 from prebake.store.folder import Folder

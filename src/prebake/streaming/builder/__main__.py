@@ -9,15 +9,15 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from prebake import files
-from prebake.build.failure import Failure
-from prebake.build.inputs import Inputs
-from prebake.build.once import folder_lease, machine_lease
-from prebake.build.output import remove_temporary_files
-from prebake.build.plan import Plan
-from prebake.build.prepare import Build
-from prebake.build.queue import TaskQueue
-from prebake.build.receipts import Receipts
-from prebake.build.unit import UnitBuilder
+from prebake.builder.failure import Failure
+from prebake.builder.inputs import Inputs
+from prebake.builder.once import folder_lease, machine_lease
+from prebake.builder.output import remove_temporary_files
+from prebake.builder.plan import Plan
+from prebake.builder.prepare import Build
+from prebake.builder.queue import TaskQueue
+from prebake.builder.receipts import Receipts
+from prebake.builder.unit import UnitBuilder
 from prebake.errors import StorageError
 from prebake.runtime.lease import Lease
 from prebake.store.folder import Folder

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from prebake.build.plan import Plan
-from prebake.build.queue import TaskQueue
-from prebake.build.receipts import BuiltUnit
-from prebake.build.rejects import Rejected, explain
+from prebake.builder.plan import Plan
+from prebake.builder.queue import TaskQueue
+from prebake.builder.receipts import BuiltUnit
+from prebake.builder.rejects import Rejected, explain
 from prebake.errors import DataError, MissingFile
 from prebake.records.recognition import is_fine_tuning
 from prebake.store.images import images_of

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from prebake import files
-from prebake.build.claims import HelpersClaims, LeadersClaims
-from prebake.build.plan import Plan
-from prebake.build.queue import TaskQueue
-from prebake.build.rejects import Rejected
-from prebake.build.unit import UnitBuilder
+from prebake.builder.claims import HelpersClaims, LeadersClaims
+from prebake.builder.plan import Plan
+from prebake.builder.queue import TaskQueue
+from prebake.builder.rejects import Rejected
+from prebake.builder.unit import UnitBuilder
 from prebake.errors import PrebakeError
 from prebake.identity import canonical
 from prebake.runtime.liveness import this_machine

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from prebake import files
-from prebake.build.receipts import RECEIPTS
+from prebake.builder.receipts import RECEIPTS
 from prebake.errors import UsageError
 from prebake.recipe.values import format_size
 from prebake.store.folder import IMAGES, MANIFEST, TENSOR_FOLDERS

@@ -5,14 +5,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from prebake import files, sources
-from prebake.build.plan import Plan
-from prebake.build.queue import TaskQueue, finished
-from prebake.build.receipts import BuiltUnit
-from prebake.build.unit import UnitBuilder
+from prebake import files, readers
+from prebake.builder.plan import Plan
+from prebake.builder.queue import TaskQueue, finished
+from prebake.builder.receipts import BuiltUnit
+from prebake.builder.unit import UnitBuilder
 from prebake.errors import StorageError
 from prebake.order.arrays import Ints
-from prebake.sources import Task
+from prebake.readers import Task
 from prebake.streaming.protocol.pools import PoolName, Stream
 from prebake.streaming.protocol.walk import Walk
 
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
 @dataclass
 class _LongTask:
-    units: Iterator[sources.Unit | BuiltUnit] | None = None
+    units: Iterator[readers.Unit | BuiltUnit] | None = None
     built: list[Future[BuiltUnit]] | None = field(default_factory=list)  # None where the receipt is not ours to write
 
 
@@ -67,7 +67,7 @@ class InputWalk(Walk[Step]):
     def _extent(self, task: int, following: list[int]) -> int:
         def measure(number: int) -> int:
             task = self._plan.tasks[number]
-            return sources.extent(task, self._plan.settings.recipe.sources[task.source])
+            return readers.extent(task, self._plan.settings.recipe.sources[task.source])
 
         if not following:
             return measure(task)
@@ -106,13 +106,13 @@ class InputWalk(Walk[Step]):
 
         return Step((task, number), planned, unit.size, start), unit.size
 
-    def _open(self, long: _LongTask, task: Task, taken: int) -> Iterator[sources.Unit | BuiltUnit]:
+    def _open(self, long: _LongTask, task: Task, taken: int) -> Iterator[readers.Unit | BuiltUnit]:
         if (receipt := self._builder.receipts.read(task)) is None:
             return self._from_input(long, task, taken)
         long.built = None
         return iter(receipt[taken:])
 
-    def _from_input(self, long: _LongTask, task: Task, taken: int) -> Iterator[sources.Unit]:
+    def _from_input(self, long: _LongTask, task: Task, taken: int) -> Iterator[readers.Unit]:
         """Read past the units that were taken, without tokenizing."""
         units = self._builder.read_units(task)
         for _, unit in zip(range(taken), units, strict=False):

@@ -8,10 +8,10 @@ from typing import TypeVar
 import numpy as np
 
 from prebake import files
-from prebake.build.heartbeat import Heartbeat, read_heartbeat
-from prebake.build.outline import Outline, read_outline
-from prebake.build.parts import owners
-from prebake.build.receipts import PARTIAL, RECEIPTS, Receipt
+from prebake.builder.heartbeat import Heartbeat, read_heartbeat
+from prebake.builder.outline import Outline, read_outline
+from prebake.builder.parts import owners
+from prebake.builder.receipts import PARTIAL, RECEIPTS, Receipt
 from prebake.errors import DataError, PrebakeError, UsageError
 from prebake.order.arrays import Ints
 from prebake.runtime.rank import is_first_rank

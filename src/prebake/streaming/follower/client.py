@@ -8,8 +8,8 @@ from collections import defaultdict
 from functools import partial
 
 from prebake import files
-from prebake.build.once import folder_lease
-from prebake.build.receipts import BuiltUnit
+from prebake.builder.once import folder_lease
+from prebake.builder.receipts import BuiltUnit
 from prebake.errors import PrebakeError
 from prebake.store.sealed import seal
 from prebake.streaming.follower.build import FollowedBuild, NotBuilt

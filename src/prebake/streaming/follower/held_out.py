@@ -1,12 +1,12 @@
 """A follower's validation rows: the same held-out documents as a stream's, read from the build's shards."""
 
 from prebake import files
-from prebake.build.receipts import BuiltUnit
-from prebake.build.skips import total
+from prebake.builder.receipts import BuiltUnit
+from prebake.builder.skips import total
 from prebake.errors import DataError
+from prebake.loading.order import RowOrder
+from prebake.loading.prepared import PreparedOrder, validation_settings
 from prebake.recipe.schema import Recipe
-from prebake.rows.order import RowOrder
-from prebake.rows.prepared import PreparedOrder, validation_settings
 from prebake.store.manifest import SourceEntry
 from prebake.store.origins import write_origins
 from prebake.streaming.follower.build import FollowedBuild

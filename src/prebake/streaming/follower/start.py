@@ -11,9 +11,9 @@ import msgspec
 
 from prebake import files, identity
 from prebake.errors import DamagedFile, MissingFile, UsageError
+from prebake.loading.order import RowOrder
 from prebake.recipe.schema import Recipe, RowSettings, Split
 from prebake.recipe.values import with_row_settings
-from prebake.rows.order import RowOrder
 from prebake.store.cache import ChunkCache, machine_cache
 from prebake.store.folder import Folder
 from prebake.streaming.follower.build import FollowedBuild

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from prebake.build.receipts import BuiltUnit, Receipt
+from prebake.builder.receipts import BuiltUnit, Receipt
 from prebake.errors import MissingFile
 from prebake.messages import BAD_RECORD
 from prebake.store.folder import Folder

@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from prebake import files, identity
-from prebake.build.receipts import BuiltUnit
-from prebake.build.skips import check_bad_records, count_records, reject_lines, total
+from prebake.builder.receipts import BuiltUnit
+from prebake.builder.skips import check_bad_records, count_records, reject_lines, total
 from prebake.errors import printable
+from prebake.loading.info import count_pass
+from prebake.loading.layout import Layout
 from prebake.messages import BAD_RECORD, STATISTICS, advice_on, words
 from prebake.recipe.schema import Recipe
-from prebake.rows.info import count_pass
-from prebake.rows.layout import Layout
 from prebake.store.folder import REJECTS, Folder
 from prebake.store.images import images_of
 from prebake.store.origins import write_origins

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from prebake import files, identity
-from prebake.build.order import FIRST_POOL_UNITS
+from prebake.builder.order import FIRST_POOL_UNITS
 from prebake.identity import key_of
 from prebake.recipe.schema import RowSettings
 from prebake.store.folder import WORK

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from prebake.build.order import epoch_order
+from prebake.builder.order import epoch_order
 from prebake.order.arrays import Ints
 from prebake.streaming.protocol.pools import PoolName, Stream, WalkPosition
 

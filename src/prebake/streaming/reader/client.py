@@ -13,8 +13,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from prebake import files
-from prebake.build.failure import Failure
-from prebake.build.once import folder_lease, machine_lease
+from prebake.builder.failure import Failure
+from prebake.builder.once import folder_lease, machine_lease
 from prebake.errors import PrebakeError, printable
 from prebake.identity import canonical
 from prebake.runtime.liveness import this_machine

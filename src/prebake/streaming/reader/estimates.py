@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from prebake.loading.info import SourceCounts, count_stages, describe
+from prebake.loading.order import Locator
 from prebake.order.schedule import Schedule
-from prebake.rows.info import SourceCounts, count_stages, describe
-from prebake.rows.order import Locator
 from prebake.streaming.protocol.ledger import LedgerLine
 from prebake.streaming.protocol.pools import Stream
 from prebake.streaming.reader.supply import PoolSupply

@@ -7,16 +7,16 @@ from itertools import islice
 
 import msgspec
 
-from prebake import files, sources
-from prebake.build.order import MOST_VALIDATION_TASKS, validation_order
-from prebake.build.plan import Plan, make_plan
-from prebake.build.prepare import Build
+from prebake import files, readers
+from prebake.builder.order import MOST_VALIDATION_TASKS, validation_order
+from prebake.builder.plan import Plan, make_plan
+from prebake.builder.prepare import Build
 from prebake.errors import UsageError
 from prebake.identity import canonical
+from prebake.loading.dataset import dataset_of
+from prebake.loading.order import RowOrder
+from prebake.loading.rows import order_of
 from prebake.recipe.schema import Recipe, Source
-from prebake.rows.dataset import dataset_of
-from prebake.rows.order import RowOrder
-from prebake.rows.rows import order_of
 from prebake.store.folder import WORK
 from prebake.streaming.reader.inputs import BuilderSupply
 
@@ -63,7 +63,7 @@ def sample_tasks(source: Source, count: int, extent: Callable[[int], int]) -> tu
     return picked, max(2, math.ceil(units / max(len(picked), 1)))
 
 
-def _sample(plan: Plan, number: int) -> list[sources.Task]:
+def _sample(plan: Plan, number: int) -> list[readers.Task]:
     source, tasks = plan.settings.recipe.sources[number], plan.tasks_of(number)
-    picked, units = sample_tasks(source, len(tasks), lambda index: sources.extent(tasks[index], source))
+    picked, units = sample_tasks(source, len(tasks), lambda index: readers.extent(tasks[index], source))
     return [msgspec.structs.replace(tasks[index], units=units) for index in picked]

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from prebake import files, identity
-from prebake.build.inputs import Inputs, find_inputs, former_tokenizer_key
-from prebake.build.plan import Plan, make_plan
+from prebake.builder.inputs import Inputs, find_inputs, former_tokenizer_key
+from prebake.builder.plan import Plan, make_plan
 from prebake.errors import DataError, MissingFile
 from prebake.recipe.schema import Recipe
 from prebake.records.recognition import is_fine_tuning

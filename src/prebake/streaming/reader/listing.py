@@ -16,7 +16,7 @@ from typing import Self
 import msgspec
 
 from prebake import files, identity
-from prebake.build.inputs import list_inputs
+from prebake.builder.inputs import list_inputs
 from prebake.errors import DataError
 from prebake.files import FileInfo
 from prebake.recipe.schema import Recipe, Split

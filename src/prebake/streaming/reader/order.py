@@ -13,17 +13,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from prebake import files, identity
-from prebake.build.order import recipe_weights, trained_sources
-from prebake.build.skips import total
+from prebake.builder.order import recipe_weights, trained_sources
+from prebake.builder.skips import total
 from prebake.errors import DamagedFile, DataError, MissingFile, UsageError
+from prebake.loading.changes.saved import Start, State, Weights
+from prebake.loading.layout import Layout
+from prebake.loading.order import RowOrder
 from prebake.messages import by_reason
 from prebake.order.arrays import Ints, groups, offsets_of, run_of
 from prebake.order.permutation import Permutation
 from prebake.order.schedule import Mix, Schedule
 from prebake.recipe.schema import Split, Stage
-from prebake.rows.changes.saved import Start, State, Weights
-from prebake.rows.layout import Layout
-from prebake.rows.order import RowOrder
 from prebake.store.manifest import TokenizerEntry
 from prebake.store.tensors import close_descriptors
 from prebake.streaming.protocol.ledger import CachedLedger, Ledger, LedgerLine

@@ -4,10 +4,19 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from prebake.build.order import trained_sources
+from prebake.builder.order import trained_sources
+from prebake.loading.changes.saved import (
+    Cursor,
+    Refusal,
+    Start,
+    State,
+    Weights,
+    parsed,
+    reading_settings,
+    weighted_names,
+)
 from prebake.order.schedule import Schedule
 from prebake.recipe.schema import RowSettings, Stage
-from prebake.rows.changes.saved import Cursor, Refusal, Start, State, Weights, parsed, reading_settings, weighted_names
 from prebake.streaming.protocol.pools import PoolEntry
 from prebake.streaming.reader.strands import Strands
 from prebake.streaming.reader.supply import PoolSupply

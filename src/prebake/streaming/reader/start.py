@@ -7,18 +7,18 @@ from functools import partial
 from msgspec.structs import replace
 
 from prebake import files
-from prebake.build.executors import check_executor
-from prebake.build.inputs import find_inputs
-from prebake.build.order import named_strands, recipe_weights, strand_shares, trained_sources
-from prebake.build.output import reserve
-from prebake.build.plan import Plan, announce, make_plan
-from prebake.build.publish import holds_another_recipe, store_tokenizer
-from prebake.build.screening import announce_test_sets
+from prebake.builder.executors import check_executor
+from prebake.builder.inputs import find_inputs
+from prebake.builder.order import named_strands, recipe_weights, strand_shares, trained_sources
+from prebake.builder.output import reserve
+from prebake.builder.plan import Plan, announce, make_plan
+from prebake.builder.publish import holds_another_recipe, store_tokenizer
+from prebake.builder.screening import announce_test_sets
 from prebake.errors import UsageError, suggestion
 from prebake.identity import stated
+from prebake.loading.order import RowOrder
 from prebake.recipe.schema import SPLITS, Recipe, Split
 from prebake.recipe.values import check_stages, format_size
-from prebake.rows.order import RowOrder
 from prebake.runtime.rank import is_first_rank
 from prebake.streaming.protocol.pools import DEFAULT_WINDOW, GROWN, Strand, Stream
 from prebake.streaming.reader.held_out import held_out_order

@@ -6,11 +6,11 @@ A strand's number keys its shuffles and its share sizes its pools, so both stay 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
-from prebake.build.order import named_strands
+from prebake.builder.order import named_strands
+from prebake.loading.changes.saved import Cursor, Weights
 from prebake.order.mixing import Mixer, weights_in_rows
 from prebake.order.schedule import Mix
 from prebake.recipe.schema import Stage
-from prebake.rows.changes.saved import Cursor, Weights
 from prebake.streaming.protocol.pools import PoolEntry
 
 

@@ -1,0 +1,75 @@
+"""Once all shards are built: drop the duplicates if the recipe says so, and otherwise count them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from prebake import messages
+from prebake.builder.progress import say
+from prebake.builder.queue import TaskQueue
+from prebake.builder.screening import announce_test_sets
+from prebake.builder.skips import total
+from prebake.builder.unit import UnitBuilder
+from prebake.dedupe.census import count_repeats
+from prebake.dedupe.duplicates import Piece, drop_duplicates
+from prebake.dedupe.signing import sign_shard
+from prebake.errors import DataError
+from prebake.recipe.schema import Split
+from prebake.store.manifest import SourceEntry
+
+
+def settle_drops(entries: list[SourceEntry], queue: TaskQueue) -> list[SourceEntry]:
+    """The sources with their final drop lists. Each drop is counted among its source's skips."""
+    recipe, screen, folder = queue.builder.settings.recipe, queue.builder.settings.screen, queue.builder.folder
+
+    def on_workers(function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+        return queue.results(queue.submit(UnitBuilder.on_folder, function, *call) for call in calls)
+
+    if screen:  # the shards of the other sources were screened as they were built
+        entries = [_screened(entry, queue) if entry.lenders else entry for entry in entries]
+    if recipe.dedupe:
+        pieces = _pieces(entries, queue)
+        threshold = recipe.dedupe_threshold if recipe.dedupe == "near" else None
+        shards = [list(entry.shards) for entry in entries]
+        train = (piece for piece in pieces if piece.split == "train")
+        for piece, shard in zip(train, drop_duplicates(folder, pieces, threshold, on_workers), strict=True):
+            shards[piece.source][piece.position] = shard
+        entries = [replace(entry, shards=own) for entry, own in zip(entries, shards, strict=True)]
+    else:
+        counted = zip(entries, count_repeats(folder, entries, on_workers), strict=True)
+        entries = [replace(entry, repeats=repeats or UNSET) for entry, repeats in counted]
+    dropped = [total(shard.drops.reasons for shard in entry.shards if shard.drops) for entry in entries]
+    entries = [replace(entry, skips=entry.skips | own) for entry, own in zip(entries, dropped, strict=True)]
+    reasons = total(dropped)
+    announce_test_sets(screen, reasons)
+    if reasons and not any(map(_has_train_documents, entries)):
+        raise DataError(
+            f"Every train document is dropped: {messages.by_reason(reasons)}.\n"
+            "Check that the test sets and the validation files are not the train files."
+        )
+    return entries
+
+
+def _has_train_documents(entry: SourceEntry) -> bool:
+    return any(shard.kept("train").documents for shard in entry.shards)
+
+
+def _screened(entry: SourceEntry, queue: TaskQueue) -> SourceEntry:
+    return replace(entry, shards=list(queue.results(queue.submit(UnitBuilder.screen, shard) for shard in entry.shards)))
+
+
+def _pieces(entries: list[SourceEntry], queue: TaskQueue) -> list[Piece]:
+    """Each split of each shard, signed, in the order that decides which copy stays."""
+    near = queue.builder.settings.recipe.dedupe == "near"
+    places = [(source, *placed) for source, entry in enumerate(entries) for placed in enumerate(entry.shards)]
+    say(f"Looking for duplicates among {sum(shard.kept('train').documents for *_, shard in places):,} documents")
+    keys = list(queue.results(queue.submit(UnitBuilder.on_tokens, sign_shard, shard, near) for *_, shard in places))
+    splits: tuple[Split, ...] = ("validation", "train")
+    return [
+        Piece(source, position, split, shard, key)
+        for split in splits
+        for (source, position, shard), key in zip(places, keys, strict=True)
+        if shard.counts(split).documents
+    ]

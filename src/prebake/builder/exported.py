@@ -1,0 +1,75 @@
+"""Inputs that prebake itself exported as Parquet. Their footers say which tokenizer made the ids, and what they are."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from prebake import files, identity
+from prebake.errors import DataError
+from prebake.files import FileInfo
+from prebake.recipe.schema import Source
+from prebake.records.serving import stored_spec
+from prebake.store.manifest import SourceEntry, TokenizerEntry
+from prebake.tokenizer.finding import MAIN
+from prebake.tokenizer.spec import TokenizerSpec, vocabulary_of
+
+FOOTER_KEY = "prebake"
+
+
+class ExportFacts(msgspec.Struct, frozen=True):
+    """What an export says of itself. Files hold it, so fields may be added but never changed."""
+
+    tokenizer: str  # its name
+    vocab_size: int
+    vocabulary: str  # as `vocabulary_key` gives it
+    holds: list[str]  # "pretraining", "fine_tuning" or both
+
+
+def facts_of(root: str, tokenizer: TokenizerEntry, sources: Sequence[SourceEntry]) -> ExportFacts:
+    """The facts of an export of these sources, from the dataset at `root`."""
+    name = os.path.basename(tokenizer.name) if os.path.isabs(tokenizer.name) else tokenizer.name  # files get passed on
+    holds = sorted({"fine_tuning" if source.fine_tuning else "pretraining" for source in sources})
+    return ExportFacts(
+        name, tokenizer.vocab_size, vocabulary_key(stored_spec(root, tokenizer), tokenizer.vocab_size), holds
+    )
+
+
+def vocabulary_key(spec: TokenizerSpec, size: int) -> str:
+    """Stands for the meaning of the ids below `size`. A tokenizer with further tokens can read the same ids."""
+    tokens = {number: token for token, number in vocabulary_of(spec.files[MAIN]).items()}
+    return identity.key_of([tokens.get(number) for number in range(size)])
+
+
+def as_exported(
+    given: Source, found: Source, listed: Sequence[FileInfo], spec: TokenizerSpec, warn: Callable[[str], None]
+) -> Source:
+    """The source as recognised, but as pretraining data if it is an export of such. Refuses another vocabulary."""
+    if found.kind != "tokens" or given.transform:
+        return found
+    from prebake.readers.columnar import parquet_metadata
+
+    # An export is a folder, so one of its files speaks for all.
+    firsts = {file.url.rpartition("/")[0]: file for file in reversed(listed) if file.url.endswith(".parquet")}
+    holds, checked = set[str](), set[str]()
+    for file in firsts.values():
+        try:
+            facts = msgspec.json.decode(parquet_metadata(file, FOOTER_KEY), type=ExportFacts)
+        except msgspec.DecodeError:  # another writer's file
+            continue
+        if facts.vocabulary not in checked and facts.vocabulary != vocabulary_key(spec, facts.vocab_size):
+            raise DataError(
+                f"{files.display(file.url)} was exported with the tokenizer {facts.tokenizer!r}, and its ids are other "
+                f"tokens to {files.display(spec.name)}.\nName the tokenizer that made them: the exported dataset keeps "
+                "a copy under tokenizers/. For another tokenizer, prepare the original texts."
+            )
+        checked.add(facts.vocabulary)
+        holds.update(facts.holds)
+    if "pretraining" not in holds or given.labels:
+        return found
+    if "fine_tuning" in holds:
+        warn(
+            "this export holds both pretraining and fine-tuning data, so all long documents are split across rows, "
+            "which parts replies from their prompts. To treat each as before, export each --source on its own."
+        )
+    return msgspec.structs.replace(found, labels=None)  # the column is still read, but makes no example of a document

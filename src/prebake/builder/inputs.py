@@ -1,0 +1,113 @@
+"""Everything that a recipe points at, looked up without reading a record."""
+
+import logging
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from prebake import identity, readers
+from prebake.builder.borrowing import settle_loan
+from prebake.builder.hub_listings import list_once
+from prebake.builder.watching import image_changes
+from prebake.errors import StorageError, UsageError
+from prebake.files import FileInfo
+from prebake.readers.listing import list_on_hub
+from prebake.recipe.held_out import reads_validation_paths
+from prebake.recipe.schema import Recipe
+from prebake.records.templates import settle_template
+from prebake.records.transform.code import TransformCode, collect_transform
+from prebake.store.manifest import read_manifest
+from prebake.store.tokenizer import read_tokenizer
+from prebake.tokenizer.extending import with_special_tokens
+from prebake.tokenizer.finding import TokenizerFiles
+from prebake.tokenizer.processor_config import with_processor_args
+from prebake.tokenizer.spec import TokenizerSpec, load_tokenizer
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A recipe with what it points at. Each list has an entry for every source, unless it says otherwise."""
+
+    recipe: Recipe  # with the tokenizer's name and the text of each chat template; added tokens are in `tokenizer`
+    tokenizer: TokenizerSpec
+    transforms: list[TransformCode | None]
+    files: list[list[FileInfo]]
+    stamp: str  # equal stamps mean that nothing has changed
+    test_files: list[list[FileInfo]]  # of each test set
+    image_changes: str = ""  # stands for the changes to image files that the output has seen
+
+
+def find_inputs(recipe: Recipe, listed: list[list[FileInfo]] | None = None, *, output: str | None = None) -> Inputs:
+    """Look up all that a recipe names. `listed` holds the files of each source, if the caller has chosen them.
+
+    `output` is the folder to be built in. What it holds already spares requests to the hub, and stands in offline.
+    """
+    listed = _without_validation_files(recipe, listed or list_inputs(recipe, output))
+    transforms = [
+        collect_transform(source, recipe.folder, recipe.functions.get(source.name)) for source in recipe.sources
+    ]
+    tokenizer = _find_tokenizer(recipe, output)
+    tokenizer = replace(
+        tokenizer, processor=with_processor_args(tokenizer.processor, recipe.processor_args, tokenizer.name)
+    )
+    settled = tuple(settle_loan(settle_template(source), tokenizer, output) for source in recipe.sources)
+    recipe = replace(recipe, tokenizer=tokenizer.name, add_special_tokens=(), sources=settled)
+    codes = [code.key if code else None for code in transforms]
+    test_files = list_inputs(replace(recipe, sources=recipe.decontaminate), output)
+    stamp = identity.inputs_stamp(recipe, tokenizer.key, codes, [*listed, *test_files])
+    changes = image_changes(output) if output and tokenizer.processor else ""
+    stamp = identity.key_of(stamp, changes) if changes else stamp
+    return Inputs(recipe, tokenizer, transforms, listed, stamp, test_files, changes)
+
+
+def list_inputs(recipe: Recipe, output: str | None, *, renew: bool = True) -> list[list[FileInfo]]:
+    """The files of each source. Without `renew`, those on the hub stay at the commit that `output` has seen last."""
+    on_hub = partial(list_once, output, renew=renew) if output else list_on_hub
+    return [readers.list_files(source, on_hub) for source in recipe.sources]
+
+
+def _without_validation_files(recipe: Recipe, listed: list[list[FileInfo]]) -> list[list[FileInfo]]:
+    """A file of `validation_paths` is not trained on, even if its source's folder or glob holds it too."""
+    kept = list(listed)
+    for number, source in enumerate(recipe.sources):
+        if reads_validation_paths(recipe.sources, number):
+            held_out = {os.path.realpath(file.url) for file in listed[number]}
+            kept[number - 1] = [file for file in listed[number - 1] if os.path.realpath(file.url) not in held_out]
+            if not kept[number - 1]:
+                raise UsageError(f'All files of source "{source.name}" are in its validation_paths.\nCheck its paths.')
+    return kept
+
+
+def former_tokenizer_key(recipe: Recipe) -> str | None:
+    """The key that release 0.1 gave the recipe's tokenizer, or None if it cannot be loaded that way."""
+    try:
+        return _load_tokenizer(recipe, former=True).key
+    except (StorageError, UsageError):
+        return None
+
+
+def _load_tokenizer(recipe: Recipe, former: bool = False) -> TokenizerSpec:
+    tokenizer, end, added = recipe.tokenizer, recipe.end_token, recipe.add_special_tokens
+    if added:
+        tokenizer = with_special_tokens(load_tokenizer(tokenizer, None if end in added else end, former=former), added)
+    return load_tokenizer(tokenizer, end, former=former)
+
+
+def _find_tokenizer(recipe: Recipe, output: str | None) -> TokenizerSpec:
+    """The recipe's tokenizer. If it cannot be fetched, the output's copy of the one with that name stands in."""
+    try:
+        return _load_tokenizer(recipe)
+    except StorageError as error:
+        with suppress(StorageError):
+            if output and (stored := read_manifest(output, lazy=True).tokenizer).name == recipe.tokenizer:
+                copy = TokenizerFiles(
+                    stored.name, {name: read_tokenizer(output, stored, name) for name in stored.files}
+                )
+                logging.getLogger("prebake").warning(f"{str(error).splitlines()[0]} The dataset's own copy is used.")
+                spec = load_tokenizer(copy, recipe.end_token)
+                lacking = set(recipe.add_special_tokens) - {token.content for token in spec.added}
+                return _load_tokenizer(replace(recipe, tokenizer=copy)) if lacking else spec
+        raise

@@ -1,0 +1,109 @@
+"""Who works in a folder: one process of each machine, of which one leads and the others help. There is no barrier.
+
+The leases only save work, since two builders would write the same bytes.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from prebake import errors, files
+from prebake.builder.failure import Failure
+from prebake.builder.progress import say
+from prebake.builder.receipts import RECEIPTS
+from prebake.identity import key_of
+from prebake.runtime.lease import Lease
+from prebake.runtime.liveness import this_machine
+from prebake.runtime.rank import is_first_rank
+from prebake.store.folder import LAYOUTS, SHARDS, WORK
+
+T = TypeVar("T")
+
+STALL_SECONDS = 3600.0  # a live builder that publishes nothing for this long is reported
+_POLL_SECONDS = 0.1
+
+
+class LeaseLost(Exception):
+    """Another process took over while this one was frozen."""
+
+
+def folder_lease(output: str, role: str = "builder") -> Lease:
+    """The right to build in a folder, or to play another role there that only one process may."""
+    return Lease(os.path.join(output, WORK, f"{role}.lease"))
+
+
+def machine_lease(output: str, role: str) -> Lease:
+    """The right to play a role in a folder that only one process of each machine may."""
+    return folder_lease(output, f"{role}-{key_of(this_machine())[:16]}")
+
+
+def run_once(
+    output: str,
+    stamp: str,
+    ready: Callable[[], T | None],
+    build: Callable[[Lease], T],
+    assist: Callable[[Lease], bool] = lambda _: True,
+) -> T:
+    """Lead the build, help the machine that leads it, or wait. `ready` gives the result once it exists.
+
+    `assist` is given the leader's lease, and is called again until it returns True.
+    """
+    seat, lease = machine_lease(output, "builder"), folder_lease(output)
+    failure_path = os.path.join(output, WORK, "failure.json")
+    earlier = Failure.read(failure_path)
+    watch = _Watch(output)
+    seated = helped = False
+    try:
+        while True:
+            seated = seated or seat.take()
+            leading = seated and lease.take()
+            try:
+                # Waiters look for the end too, so that a thousand ranks need not take the lease in turn.
+                if (result := ready()) is not None:
+                    return result
+                failure = Failure.read(failure_path)
+                if failure and failure != earlier and failure.stamp == stamp:
+                    raise failure.error()
+                if leading:
+                    try:
+                        return build(lease)
+                    except Exception as error:
+                        if not lease.lost:
+                            Failure.write(failure_path, stamp, error)
+                            raise
+            finally:
+                lease.release()
+            if seated and not leading and not helped:
+                helped = assist(lease)
+            watch.wait()
+    finally:
+        seat.release()
+
+
+class _Watch:
+    """Waits for another builder, and fails once that has finished nothing for too long. The job may take any time."""
+
+    def __init__(self, output: str) -> None:
+        self._output = output
+        self._signs = self._signs_of_progress()
+        self._changed = self._started = time.monotonic()
+        self._told = not is_first_rank()
+
+    def wait(self) -> None:
+        waited = time.monotonic() - self._started
+        time.sleep(min(2.0, _POLL_SECONDS + waited / 50))
+        if not self._told and waited > 5:
+            self._told = True
+            say(f"Waiting for another process that is building in {files.display(self._output)}")
+        if (signs := self._signs_of_progress()) != self._signs:
+            self._signs, self._changed = signs, time.monotonic()
+        elif time.monotonic() - self._changed > STALL_SECONDS:
+            raise errors.PrebakeError(
+                f"The process that is building in {files.display(self._output)} has finished nothing for "
+                f"{STALL_SECONDS:.0f} seconds.\nEnd it ({WORK}/builder.lease there names it) and run again."
+            )
+
+    def _signs_of_progress(self) -> list[int]:
+        paths = [os.path.join(self._output, name) for name in (SHARDS, LAYOUTS, RECEIPTS)]
+        return [os.stat(path).st_mtime_ns for path in paths if os.path.isdir(path)]

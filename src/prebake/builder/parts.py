@@ -1,0 +1,94 @@
+"""Job arrays: each part builds its share of the tasks, with no lock and no word to the others."""
+
+import heapq
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from prebake import files
+from prebake.builder.progress import say
+from prebake.errors import UsageError
+from prebake.readers import Task
+from prebake.store.unfinished import parts_to_rerun, read_started
+
+
+class Part(NamedTuple):
+    """One job of an array: `number` counts from 0, and there are `of` in all."""
+
+    number: int
+    of: int
+    first_id: int = 0  # the scheduler's number for part 0
+    id_step: int = 1
+
+
+WHOLE = Part(0, 1)
+
+
+def parse_part(text: str, output: str) -> Part:
+    """The part that "I/N" names, or for "auto" the one that the scheduler's variables name."""
+    if text == "auto" and "SLURM_ARRAY_TASK_ID" in os.environ:
+        return _from_slurm(output)
+    written = _from_kubernetes() if text == "auto" else text
+    match = re.fullmatch(r"(\d+)/(\d+)", written)
+    if not match or int(match[1]) >= int(match[2]):
+        raise UsageError(f"--part cannot be {written}. Write I/N with I from 0 to N-1, such as 0/8, or auto.")
+    return Part(int(match[1]), int(match[2]))
+
+
+def owners(sizes: Sequence[int], parts: int) -> list[int]:
+    """For each task, the part that builds it. The largest goes to the part with the least so far, and so on down."""
+    loads = [(0, number) for number in range(min(parts, len(sizes)))]
+    found = [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        load, found[index] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[index], found[index]))
+    return found
+
+
+def share_of(tasks: Sequence[Task], part: Part) -> list[int]:
+    """The numbers of this part's tasks."""
+    return [index for index, owner in enumerate(owners([task.size for task in tasks], part.of)) if owner == part.number]
+
+
+def _from_slurm(output: str) -> Part:
+    variables = os.environ
+    try:
+        task, count = int(variables["SLURM_ARRAY_TASK_ID"]), int(variables["SLURM_ARRAY_TASK_COUNT"])
+        first, step = int(variables.get("SLURM_ARRAY_TASK_MIN", 0)), int(variables.get("SLURM_ARRAY_TASK_STEP", 1))
+        last = int(variables.get("SLURM_ARRAY_TASK_MAX", first + (count - 1) * step))
+    except (KeyError, ValueError) as error:
+        raise UsageError(f"--part auto cannot read Slurm's variables ({error}). Pass --part I/N.") from None
+    gapless = last == first + (count - 1) * step
+    if (earlier := read_started(output)) and count < earlier.parts:
+        ids = range(earlier.first_id, earlier.first_id + earlier.parts * earlier.id_step, earlier.id_step)
+        missing = [ids[number] for number in parts_to_rerun(output, earlier.parts)]
+        # 0-3 after 0-7 may also mean all the work in four parts. It does if it leaves out a part that is missing.
+        anew = count > 1 and gapless and (first, step) == (ids.start, ids.step) and max(missing, default=0) > last
+        if missing and not anew and all(number in ids for number in (first, task, last)):
+            say(f"Task {task} of the unfinished array runs again as part {ids.index(task)}/{earlier.parts}")
+            return Part(ids.index(task), earlier.parts, ids.start, ids.step)
+    if not gapless:
+        raise UsageError(
+            "--part auto needs a Slurm array without gaps, such as --array=0-7, or some tasks of an unfinished array "
+            f"in {files.display(output)}.\nSubmit the whole array, which keeps what is finished, or pass --part I/N."
+        )
+    if count == 1:
+        say(f"Task {task} is alone and belongs to no unfinished array, so it builds all that is missing")
+    return Part((task - first) // step, count, first, step)
+
+
+def _from_kubernetes() -> str:
+    variables = os.environ
+    if "JOB_COMPLETION_INDEX" in variables:
+        total = variables.get("JOB_COMPLETIONS") or variables.get("JOB_COMPLETION_COUNT")
+        if not total:
+            raise UsageError(
+                "--part auto found JOB_COMPLETION_INDEX, but Kubernetes does not tell a pod how many there are.\n"
+                "Set JOB_COMPLETIONS to the Job's completions, or pass --part $(JOB_COMPLETION_INDEX)/N."
+            )
+        return f"{variables['JOB_COMPLETION_INDEX']}/{total}"
+    raise UsageError(
+        "--part auto found neither SLURM_ARRAY_TASK_ID nor JOB_COMPLETION_INDEX.\n"
+        "Run it in a Slurm array or an Indexed Job, or pass --part I/N."
+    )

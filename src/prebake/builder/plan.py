@@ -1,0 +1,219 @@
+"""From inputs to tasks: what each source holds, and the pieces that it is built in."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any
+
+from msgspec.structs import replace
+
+from prebake import identity, readers
+from prebake.builder.exported import as_exported
+from prebake.builder.images import plan_images
+from prebake.builder.inputs import Inputs
+from prebake.builder.progress import say
+from prebake.builder.rejects import explain_record
+from prebake.builder.screening import read_screen
+from prebake.builder.workload import is_mostly_encoding
+from prebake.dedupe.screen import Screen
+from prebake.errors import BadRecord, DataError
+from prebake.files import display
+from prebake.places import Place
+from prebake.readers import Task
+from prebake.readers.converted import partial_split_warnings
+from prebake.recipe.held_out import read_alike, reads_validation_paths
+from prebake.recipe.schema import Recipe, Source, refuse_mixed
+from prebake.records import columns
+from prebake.records.kinds import kind_of
+from prebake.records.recognition import describe, needed_columns, recognise
+from prebake.records.transform.code import TransformCode
+from prebake.tokenizer.spec import TokenizerSpec
+
+_SAMPLE_RECORDS = 1000  # at most: recognition takes a few, unless a transform drops them
+_SAMPLE_UNIT_SIZE = 256 * 1024
+
+
+@dataclass(frozen=True)
+class BuildSettings:
+    """All that a worker needs besides its tasks. Each list has an entry for every source."""
+
+    recipe: Recipe  # with the kind and the columns of every source filled in
+    tokenizer: TokenizerSpec
+    transforms: list[TransformCode | None]
+    screen: Screen | None = None  # the items of the recipe's test sets
+    # These two decide how the work is done, and never its result.
+    input_size: int | None = None  # stored bytes
+    mostly_encoding: bool = False  # of every source
+
+    warnings: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # about each source, by its name
+
+    image_changes: str = ""  # as in `Inputs`
+
+    @cached_property
+    def settings_keys(self) -> list[str]:
+        text, images = self.tokenizer.key, self.tokenizer.key_with_processor
+        pairs = zip(self.recipe.sources, self.transforms, strict=True)
+        return [identity.settings_key(s, images if s.images else text, code.key if code else None) for s, code in pairs]
+
+    @cached_property
+    def source_keys(self) -> list[str]:
+        return [identity.source_key(key, self.recipe.engine) for key in self.settings_keys]
+
+    @cached_property
+    def reuse_keys(self) -> list[str]:
+        pairs = zip(self.source_keys, self.recipe.sources, strict=True)
+        return [identity.reuse_key(key, kind_of(source).revision, source.id) for key, source in pairs]
+
+    @cached_property
+    def receipt_keys(self) -> list[str]:
+        """A new test set or a changed image needs new receipts, although most shards and companions stay."""
+        keys = [identity.key_of(key, self.screen.reuse_key) if self.screen else key for key in self.reuse_keys]
+        return [
+            identity.key_of(key, self.image_changes, identity.unsigned(source.image_folder)) if source.images else key
+            for key, source in zip(keys, self.recipe.sources, strict=True)
+        ]
+
+    def with_reference_engine(self) -> "BuildSettings":
+        return dataclasses.replace(self, recipe=replace(self.recipe, engine="reference"))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All the work of a build. It is the same on every machine that sees the same files."""
+
+    settings: BuildSettings
+    tasks: list[Task]  # in input order
+
+    @cached_property
+    def key(self) -> str:
+        return identity.plan_key([*self.settings.source_keys, *self._screen_key], (span for _, span in self.ranges()))
+
+    @cached_property
+    def stream_fingerprint(self) -> str:
+        return self._screened(
+            identity.stream_fingerprint(self.settings.recipe, self.settings.settings_keys, self.ranges())
+        )
+
+    def _screened(self, plain: str) -> str:
+        """A stream's fingerprint with the test sets in it, since what they drop moves all later rows."""
+        return identity.key_of(plain, self._screen_key) if self._screen_key else plain
+
+    @property
+    def _screen_key(self) -> list[str]:
+        return [self.settings.screen.key] if self.settings.screen else []
+
+    def ranges(self) -> Iterator[tuple[int, identity.Range]]:
+        """Each byte range that the tasks read, after the number of its source."""
+        return ((task.source, (span.file.url, span.start, span.stop)) for task in self.tasks for span in task.ranges)
+
+    def stream_fingerprints(self, selections: Iterable[Sequence[int]]) -> list[str]:
+        """For each selection of sources, the fingerprint that a stream of those alone has."""
+        recipe, keys = self.settings.recipe, self.settings.settings_keys
+        spans: list[list[identity.Range]] = [[] for _ in recipe.sources]
+        for source, span in self.ranges():
+            spans[source].append(span)
+        plain = (
+            identity.stream_fingerprint(
+                replace(recipe, sources=tuple(recipe.sources[n] for n in numbers)),
+                [keys[n] for n in numbers],
+                ((place, span) for place, n in enumerate(numbers) for span in spans[n]),
+            )
+            for numbers in selections
+        )
+        return list(map(self._screened, plain))
+
+    def with_tokenizer_key(self, key: str) -> "Plan":
+        """A plan that gives the fingerprints of another tokenizer. It is not for building."""
+        return Plan(dataclasses.replace(self.settings, tokenizer=replace(self.settings.tokenizer, key=key)), self.tasks)
+
+    def tasks_of(self, source: int) -> list[Task]:
+        return [task for task in self.tasks if task.source == source]
+
+
+def make_plan(inputs: Inputs) -> Plan:
+    """Cut the files into tasks, and recognise each source's kind from its first records."""
+    recipe = inputs.recipe
+    recognised: list[Source] = []
+    tasks: list[Task] = []
+    mostly_encoding = True
+    warnings: dict[str, list[str]] = {}
+    for number, (source, code) in enumerate(zip(recipe.sources, inputs.transforms, strict=True)):
+        if source.prepared:  # it has no tasks
+            recognised.append(source)
+            continue
+        if reads_validation_paths(recipe.sources, number):
+            source = read_alike(source, recipe.sources[number - 1], recognised[-1])
+        own = readers.plan_tasks(inputs.files[number], source, recipe.unit_size, number, inputs.tokenizer.end_id)
+        warned: list[str] = []
+        source, own = plan_images(inputs, number, source, own, warned.append)
+        units = first_units(source, own)
+        first = list(islice(units, 1))
+        found = _recognise(source, chain(first, units), inputs.tokenizer, code, warned.append)
+        recognised.append(as_exported(source, found, inputs.files[number], inputs.tokenizer, warned.append))
+        told = [*recipe.warnings.get(source.name, ()), *(f'Source "{source.name}": {warning}' for warning in warned)]
+        warnings.setdefault(source.name, told).extend(partial_split_warnings(source.name, inputs.files[number]))
+        mostly_encoding = mostly_encoding and is_mostly_encoding(recognised[-1], inputs.files[number], first[0])
+        tasks += own
+    refuse_mixed({source.name: source.kind or "text" for source in recognised})
+    recipe, size = replace(recipe, sources=tuple(recognised)), sum(task.size * task.scale for task in tasks)
+    # Without images a dataset is the same whether or not its model can see.
+    tokenizer = inputs.tokenizer if any(s.images for s in recognised) else replace(inputs.tokenizer, processor=b"")
+    screen = read_screen(recipe.decontaminate, inputs.test_files)
+    settings = recipe, tokenizer, inputs.transforms, screen, size, mostly_encoding, warnings, inputs.image_changes
+    return Plan(BuildSettings(*settings), tasks)
+
+
+def first_units(source: Source, tasks: list[Task]) -> Iterator[readers.Unit]:
+    """A source from its start, in units small enough to look at."""
+    for task in tasks:
+        yield from readers.read_units(task, source, needed_columns(source), _SAMPLE_UNIT_SIZE * task.scale)
+
+
+def announce(inputs: Inputs, plan: Plan) -> None:
+    """Print what was recognised rather than named, and warn of doubtful settings before the work starts."""
+    pairs = zip(inputs.recipe.sources, plan.settings.recipe.sources, strict=True)
+    for line in dict.fromkeys(f'Source "{found.name}": {describe(found)}' for given, found in pairs if given != found):
+        say(line)
+    for warning in chain.from_iterable(plan.settings.warnings.values()):
+        logging.getLogger("prebake").warning(warning)
+
+
+def _recognise(
+    source: Source,
+    units: Iterable[readers.Unit],
+    tokenizer: TokenizerSpec,
+    code: TransformCode | None,
+    warn: Callable[[str], None],
+) -> Source:
+    first_bad: list[tuple[Place, int, BadRecord]] = []
+
+    def good_records() -> Iterator[tuple[Place, int, dict[str, Any]]]:
+        for unit in units:
+            for place, number, record in unit.records():
+                if not isinstance(record, BadRecord):
+                    yield unit.places[place], number, record
+                elif not first_bad:
+                    first_bad.append((unit.places[place], number, record))
+
+    sample = islice(good_records(), _SAMPLE_RECORDS)
+    first = next(sample, None)
+    if first is None and first_bad:
+        raise DataError(explain_record(*first_bad[0]))
+    if first is None:
+        raise DataError(f'Source "{source.name}" is empty: no record in {where(source)}.\nCheck its paths.')
+    try:
+        if source.id:
+            columns.required(first[2], source.id, "id")
+        return recognise(source, (record for _, _, record in chain([first], sample)), tokenizer, code, warn)
+    except BadRecord as bad:
+        place, number, _ = first
+        raise DataError(explain_record(place, number, bad)) from None
+
+
+def where(source: Source) -> str:
+    """A source's dataset or its first paths, for a message."""
+    more = f" and {len(source.paths) - 3} more" if len(source.paths) > 3 else ""
+    return source.dataset or ", ".join(map(display, source.paths[:3])) + more

@@ -1,0 +1,141 @@
+"""From built units to a manifest, with the files that it lists besides shards: layouts, origins and the tokenizer."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from prebake import files, identity
+from prebake.builder.borrowing import borrowed_entry
+from prebake.builder.dropping import settle_drops
+from prebake.builder.plan import BuildSettings
+from prebake.builder.queue import TaskQueue, known_lines
+from prebake.builder.receipts import BuiltUnit
+from prebake.builder.rejects import KnownLines, with_lines_counted
+from prebake.builder.skips import check_bad_records, count_records, nothing_usable, reject_lines, total
+from prebake.builder.unit import UnitBuilder
+from prebake.errors import StorageError
+from prebake.messages import BAD_RECORD, UNUSED
+from prebake.readers import Task
+from prebake.recipe.held_out import reads_validation_paths
+from prebake.recipe.schema import SPLITS, Source
+from prebake.records.recognition import is_fine_tuning
+from prebake.store.folder import REJECTS, TOKENIZERS, Folder
+from prebake.store.manifest import Manifest, NewerFormat, SourceEntry, TokenizerEntry, read_manifest
+from prebake.store.origins import write_origins
+from prebake.store.pages import group_pages, naming_records
+from prebake.store.tokenizer import faulty_tokenizer_files
+from prebake.tokenizer.spec import TokenizerSpec
+
+
+def assemble(tasks: list[Task], results: list[list[BuiltUnit]], queue: TaskQueue) -> Manifest:
+    """Write all that the manifest refers to besides the shards, given the units of every task."""
+    folder, settings = queue.builder.folder, queue.builder.settings
+    recipe, known = settings.recipe, known_lines(tasks, results)
+    by_source: list[list[BuiltUnit]] = [[] for _ in recipe.sources]
+    for task, units in zip(tasks, results, strict=True):
+        by_source[task.source] += units
+    _list_rejects(folder, recipe.sources, by_source, known)
+    joined: dict[int, list[BuiltUnit]] = {}  # by source, with the units of its validation_paths
+    for number, (source, units) in enumerate(zip(recipe.sources, by_source, strict=True)):
+        skips = total(unit.skips for unit in units)
+        if not (source.prepared or any(map(_has_documents, units)) or (source.train == 0 and UNUSED in skips)):
+            raise nothing_usable(source, skips)
+        check_bad_records(source, count_records(units), recipe.max_bad_records, folder.join(REJECTS))
+        joined.setdefault(number - reads_validation_paths(recipe.sources, number), []).extend(units)
+    entries = [
+        borrowed_entry(source, folder) if source.prepared else _source_entry(number, joined[number], queue, known)
+        for number, source in enumerate(recipe.sources)
+        if number in joined
+    ]
+    entries = settle_drops(entries, queue)
+    for number, entry in zip(joined, entries, strict=True):
+        _add_layouts(number, entry, queue)
+    tokenizer = store_tokenizer(folder.url, settings.tokenizer)
+    return Manifest(tokenizer=tokenizer, rows=recipe.rows, recipe=recorded_recipe(settings), sources=entries)
+
+
+def tokenizer_entry(spec: TokenizerSpec) -> TokenizerEntry:
+    return TokenizerEntry(
+        name=files.redact(spec.name),
+        folder=f"{TOKENIZERS}/{spec.key_with_processor}",
+        files={name: identity.checksum_of(data) for name, data in spec.stored_files.items()},
+        vocab_size=spec.vocab_size,
+        end_id=spec.end_id,
+        pad_id=spec.pad_id,
+        leaky_model=spec.leaky_model,
+    )
+
+
+def store_tokenizer(output: str, spec: TokenizerSpec) -> TokenizerEntry:
+    """Write those of the tokenizer's files that the output lacks or holds damaged."""
+    entry = tokenizer_entry(spec)
+    for name in faulty_tokenizer_files(output, entry):
+        files.write(files.join(output, entry.folder, name), [spec.stored_files[name]])
+    return entry
+
+
+def holds_another_recipe(output: str, settings: BuildSettings) -> bool:
+    """Whether a folder holds a dataset that was prepared with other settings. Its inputs may have changed since."""
+    try:
+        stored = read_manifest(output, lazy=True).recipe
+    except StorageError as error:
+        return isinstance(error, NewerFormat)
+    own = recorded_recipe(settings)
+    return any(stored.get(key) != own.get(key) for key in {*stored, *own} - {"keys", "engine", "folder"})
+
+
+def _list_rejects(
+    folder: Folder, sources: Sequence[Source], by_source: list[list[BuiltUnit]], known: KnownLines
+) -> None:
+    if any(BAD_RECORD in unit.skips for units in by_source for unit in units):
+        pairs = zip(sources, by_source, strict=True)
+        lines = (line for source, units in pairs for line in reject_lines(folder, source.name, units, known))
+        files.write(folder.join(REJECTS), lines)
+    else:
+        files.remove(folder.join(REJECTS))
+
+
+def _has_documents(unit: BuiltUnit) -> bool:
+    return bool(unit.shard.train.documents or unit.shard.validation.documents)
+
+
+def _source_entry(number: int, units: list[BuiltUnit], queue: TaskQueue, known: KnownLines) -> SourceEntry:
+    folder, recipe = queue.builder.folder, queue.builder.settings.recipe
+    source, skips = recipe.sources[number], total(unit.skips for unit in units)
+    filled = list(filter(_has_documents, units))
+    warnings = list(queue.builder.settings.warnings.get(source.name, ()))
+    if source.validation and not any(unit.shard.validation.documents for unit in filled):
+        warnings.append(
+            f'Source "{source.name}" has too few documents for a validation share of {source.validation}: none is held '
+            "out. Raise the share, or divide the source into more documents."
+        )
+    return SourceEntry(
+        name=source.name,
+        kind=source.kind or "text",
+        fine_tuning=is_fine_tuning(source),
+        weight=source.weight,
+        skips=skips,
+        notes=total(unit.notes for unit in units),
+        records=sum(unit.records for unit in units),
+        shards=[unit.shard for unit in filled],
+        layouts={},
+        warnings=warnings,
+        origins=write_origins(folder, ([with_lines_counted(place, known) for place in unit.places] for unit in filled)),
+    )
+
+
+def _add_layouts(number: int, entry: SourceEntry, queue: TaskQueue) -> None:
+    folder, recipe = queue.builder.folder, queue.builder.settings.recipe
+    with naming_records(folder, entry):
+        for split in SPLITS:
+            pages = group_pages(entry.shards, split, recipe.rows)
+            packing = (queue.submit(UnitBuilder.pack_page, number, page, split, recipe.rows) for page in pages)
+            entry.layouts[identity.layout_key(recipe.rows, split)] = list(queue.results(packing))
+
+
+def recorded_recipe(settings: BuildSettings) -> dict[str, Any]:
+    """The recipe as the manifest keeps it, for `verify --retokenize` and for people."""
+    recipe = json.loads(files.without_secrets(json.dumps(identity.stated(settings.recipe))))
+    if not any(settings.transforms):
+        recipe.pop("folder", None)
+    return {**recipe, "keys": settings.source_keys}

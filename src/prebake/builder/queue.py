@@ -1,0 +1,231 @@
+"""The one queue of tasks, which `prepare`, helping machines, the parts of a job array and streams all draw from.
+
+A task with a receipt is done. The others go to an executor, a bounded number at a time, until the first failure.
+"""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from functools import partial
+from itertools import takewhile
+from operator import methodcaller
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from msgspec.structs import replace
+
+from prebake import readers
+from prebake.builder.claims import Claim, Claims
+from prebake.builder.executors import start_executor
+from prebake.builder.executors.base import with_locations
+from prebake.builder.progress import Progress
+from prebake.builder.receipts import BuiltUnit
+from prebake.builder.rejects import KnownLines, Rejected, explain
+from prebake.builder.unit import UnitBuilder
+from prebake.errors import DataError
+from prebake.files import FileInfo, redact
+from prebake.readers import Task
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MOST_FED = 128  # large files that this process reads for the workers; with more, each worker reads its own
+_SEARCHED_SIZE = 2**28  # up to so much input, a bad record is reported only once it is known to be the first
+
+
+class TaskQueue:
+    """Has tasks built by workers. `listed` holds each source's files, which workers on other machines must see too."""
+
+    def __init__(
+        self, builder: UnitBuilder, executor: str, workers: int | None, listed: Sequence[Sequence[FileInfo]] = ()
+    ) -> None:
+        self.builder = builder
+        self._start_executor = partial(start_executor, executor, workers=workers, listed=listed)
+        self._executor = self._start_executor(self.builder)
+        self._progress = Progress(0)
+        self._readers = ThreadPoolExecutor(readers := min(self._executor.workers, 16), "prebake-reader")
+        self._idle_readers = threading.Semaphore(readers)  # so that no more is claimed than can be begun
+        # Guards the two fields below, which workers' callbacks change from other threads.
+        self._changed = threading.Condition()
+        self._in_flight = 0
+        self._failed = False
+
+    @property
+    def capacity(self) -> int:
+        """How many calls may be in flight. A cluster grows and shrinks."""
+        return 2 * self._executor.workers
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._failed = True
+            self._changed.notify_all()
+        self._executor.close()
+        self._readers.shutdown(cancel_futures=True)
+
+    def build(
+        self,
+        tasks: Sequence[Task],
+        *,
+        order: Sequence[int] | None = None,
+        claims: Claims | None = None,
+        afresh: bool = False,
+    ) -> list[list[BuiltUnit]]:
+        """The units of each of these tasks, once all are built. With `afresh`, receipts count for nothing.
+
+        `order` holds the tasks' numbers in the order to build them in. With a leader's `claims`, other machines help.
+        """
+        results: list[list[BuiltUnit] | None]
+        results = [None for _ in tasks] if afresh else self.builder.receipts.read_all(tasks)
+        unbuilt = [number for number in order or range(len(tasks)) if results[number] is None]
+        left = sum(tasks[number].size for number in unbuilt)
+        try:
+            with Progress(left) as self._progress:
+                for number, units in self.draw(tasks, unbuilt, claims):
+                    results[number] = units
+        except Rejected as rejected:
+            first = self._first_rejected(tasks, results) if order and left <= _SEARCHED_SIZE else None
+            before = [units or [] for units in takewhile(lambda units: units is not None, results)]
+            raise DataError(explain(first or rejected, known_lines(tasks, before))) from None
+        built = [units or [] for units in results]
+        distrusted = self.distrust_engine(unit for units in built for unit in units)
+        return self.build(tasks, order=order) if distrusted else built
+
+    def draw(
+        self, tasks: Sequence[Task], numbers: Sequence[int], claims: Claims | None
+    ) -> Iterator[tuple[int, list[BuiltUnit]]]:
+        """Build the tasks with these numbers, as far as `claims` gives them to this process. Yields each when done."""
+        fair_share = sum(tasks[number].size for number in numbers) / min(self.capacity, _MOST_FED)
+        drawn: deque[int] = deque()
+
+        def started() -> Iterator[Future[list[BuiltUnit]]]:
+            claimed = claims.draw(numbers, lambda: self._failed) if claims else ((n, Claim.OURS) for n in numbers)
+            for number, claim in claimed:
+                if claim is Claim.THEIRS:
+                    self._progress.advance(tasks[number].size, 0)
+                    continue
+                drawn.append(number)
+                if claim is Claim.LEFT and (receipt := self.builder.receipts.read(tasks[number])) is not None:
+                    yield finished([replace(unit, reused=False) for unit in receipt])  # another machine has built it
+                else:
+                    yield self._start_unbuilt(tasks[number], fair_share)
+
+        for units in self.results(started()):
+            yield drawn.popleft(), units
+
+    def assist(self, tasks: Sequence[Task], order: Sequence[int], claims: Claims) -> int:
+        """Build those of these tasks that no other machine has claimed, and return the number of their units."""
+        receipts = self.builder.receipts.read_all(tasks)
+        unbuilt = [number for number in order if receipts[number] is None]
+        return sum(len(units) for _, units in self.draw(tasks, unbuilt, claims))
+
+    def start(self, task: Task) -> Future[list[BuiltUnit]]:
+        """Begin one task, unless it has a receipt."""
+        receipt = self.builder.receipts.read(task)
+        return self.submit(UnitBuilder.build_task, task) if receipt is None else finished(receipt)
+
+    def distrust_engine(self, built: Iterable[BuiltUnit]) -> bool:
+        """Switch to the reference engine if the fast one was caught in these units. The caller then builds them again.
+
+        A sample caught it once, so it may have been wrong unseen elsewhere. No call may be in flight.
+        """
+        if not any(unit.disagreed for unit in built):
+            return False
+        logging.getLogger("prebake").warning("fastokens disagreed with the reference, which now redoes all the work.")
+        self._executor.close()
+        self.builder = UnitBuilder(self.builder.settings.with_reference_engine(), self.builder.folder.url)
+        self._executor = self._start_executor(self.builder)
+        return True
+
+    def submit(self, method: Callable[Concatenate[UnitBuilder, P], T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Call a method of the builder on some worker. Waits for room, and raises CancelledError after any failure."""
+        call = with_locations(methodcaller(method.__name__, *args, **kwargs), args)  # a subclass may override it
+        with self._changed:
+            self._changed.wait_for(lambda: self._failed or self._in_flight < self.capacity)
+            if self._failed:
+                raise CancelledError
+            self._in_flight += 1
+        future = self._executor.submit(call)
+        future.add_done_callback(self._call_ended)
+        return future
+
+    def results(self, futures: Iterable[Future[T]]) -> Iterator[T]:
+        """The results in order. After a failure the calls in flight end first, and the earliest error is raised."""
+        waiting: deque[Future[T]] = deque()
+        try:
+            for future in futures:
+                waiting.append(future)
+                while waiting and waiting[0].done() and not waiting[0].exception():
+                    yield waiting.popleft().result()
+        except CancelledError:
+            pass
+        while waiting and not waiting[0].exception():
+            yield waiting.popleft().result()
+        errors = [error for future in waiting if (error := future.exception())]
+        if errors or self._failed:
+            raise next((error for error in errors if not isinstance(error, CancelledError)), CancelledError())
+
+    def _first_rejected(self, tasks: Sequence[Task], results: list[list[BuiltUnit] | None]) -> Rejected | None:
+        """Go on in input order up to the first bad record. No call may be in flight."""
+        self._failed, self._progress = False, Progress(0)
+        try:
+            for number, units in self.draw(tasks, [n for n, units in enumerate(results) if units is None], None):
+                results[number] = units
+        except Rejected as rejected:
+            return rejected
+        return None
+
+    def _start_unbuilt(self, task: Task, fair_share: float) -> Future[list[BuiltUnit]]:
+        recipe = self.builder.settings.recipe
+        # Among many files each worker reads its own. One that would keep the others waiting is read here for all.
+        large = sum(span.file.size for span in task.ranges) > fair_share
+        if large and readers.extent(task, recipe.sources[task.source]) > 2 * recipe.unit_size:
+            self._idle_readers.acquire()
+            future = self._readers.submit(self._feed, task)
+            future.add_done_callback(self._note_failure)
+            future.add_done_callback(lambda _: self._idle_readers.release())
+            return future
+        return self.submit(UnitBuilder.build_task, task)
+
+    def _feed(self, task: Task) -> list[BuiltUnit]:
+        units = self.builder.read_units(task)
+        built = self.results(self.submit(UnitBuilder.build_unit, task.source, unit) for unit in units)
+        return self.builder.record_task(task, built)
+
+    def _call_ended(self, future: Future[Any]) -> None:
+        if not self._note_failure(future):
+            result = future.result()
+            for unit in result if isinstance(result, list) else [result]:
+                if isinstance(unit, BuiltUnit):
+                    self._progress.advance(unit.progress, unit.shard.train.tokens + unit.shard.validation.tokens)
+        with self._changed:
+            self._in_flight -= 1
+            self._changed.notify_all()
+
+    def _note_failure(self, future: Future[Any]) -> bool:
+        if failed := future.cancelled() or future.exception() is not None:
+            with self._changed:
+                self._failed = True
+                self._changed.notify_all()
+        return failed
+
+
+def finished(result: T) -> Future[T]:
+    """A future that has this result already."""
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
+
+
+def known_lines(tasks: Sequence[Task], results: Sequence[list[BuiltUnit]]) -> KnownLines:
+    """For each byte range, the lines before it, as far as the finished tasks before it reach."""
+    known: dict[tuple[str, int], int] = {}
+    for task, units in zip(tasks, results, strict=False):
+        span = task.ranges[0]
+        url = redact(span.file.url)
+        if (before := known.get((url, span.start)) if span.start else 0) is not None:
+            known[url, span.stop] = before + sum(unit.lines for unit in units)
+    return known

@@ -1,0 +1,63 @@
+"""The records that became no document: add them up, list the bad ones, and stop where they are too many."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import msgspec
+
+from prebake import files
+from prebake.builder.plan import where
+from prebake.builder.receipts import BuiltUnit
+from prebake.builder.rejects import KnownLines, number_in_file
+from prebake.errors import DataError
+from prebake.messages import BAD_RECORD, by_reason, words
+from prebake.recipe.schema import Source
+from prebake.store.companion import CompanionReader
+from prebake.store.folder import Folder
+
+
+def total(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """The sum of several counts by reason, such as skips or notes."""
+    sums: Counter[str] = Counter()
+    for some in counts:
+        sums.update(some)
+    return dict(sums)
+
+
+def nothing_usable(source: Source, skips: dict[str, int]) -> DataError:
+    """The error for a source that gave no document."""
+    reasons = f"Skipped: {by_reason(skips)}" if skips else "It is empty"
+    way_out = "Run without --on-error skip to see why" if BAD_RECORD in skips else "Check its files and its columns"
+    return DataError(f'Source "{source.name}" ({where(source)}) gave no document. {reasons}.\n{way_out}.')
+
+
+def count_records(units: Sequence[BuiltUnit]) -> Counter[str]:
+    """How many records these units hold, under "all", and how many of them are bad."""
+    bad = sum(unit.skips.get(BAD_RECORD, 0) for unit in units)
+    return Counter(all=max(bad, sum(unit.records for unit in units)), bad=bad)
+
+
+def check_bad_records(source: Source, counts: Counter[str], most: float | None, listed_in: str) -> None:
+    """Stop if more than the share `most` of the counted records are bad."""
+    records, bad = counts["all"], counts["bad"]
+    if most is not None and bad and bad / records > most:
+        raise DataError(
+            f'Source "{source.name}" ({where(source)}) has {bad:,} bad records of {records:,}, which is more than the '
+            f"max_bad_records of {most:g}.\nSee {files.display(listed_in)} for where and why. Correct them, or raise "
+            "max_bad_records: what is built is kept."
+        )
+
+
+def reject_lines(folder: Folder, source: str, units: Iterable[BuiltUnit], known: KnownLines | None) -> Iterator[bytes]:
+    """Some units' bad records as JSON lines. Without `known`, lines are counted from the start of their byte range."""
+    for unit in units:
+        if BAD_RECORD not in unit.skips or not unit.shard.companion:
+            continue
+        for reject in CompanionReader(folder.open(unit.shard.companion.stored)).rejects():
+            place = unit.places[reject.section]
+            if known is None and place.first is None:
+                at = {"from_byte": place.start, place.noun: reject.number + 1}
+            else:
+                at = {place.noun: number_in_file(place, reject.number, known)}
+            line = {"source": source, "file": place.url, **at, "reason": words(reject.cause)}
+            yield msgspec.json.encode(line) + b"\n"

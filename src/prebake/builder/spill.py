@@ -1,0 +1,100 @@
+"""Records from Python are copied into the output folder. All later steps, and all workers, see an ordinary file."""
+
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from prebake import files, identity
+from prebake.builder.once import folder_lease
+from prebake.builder.output import reserve
+from prebake.errors import DataError, UsageError, suggestion
+from prebake.files import Chunk
+from prebake.files.local import explained
+from prebake.readers import memory
+from prebake.recipe.schema import Source
+from prebake.runtime.rank import is_first_rank
+from prebake.store.cache import machine_cache
+from prebake.store.folder import RECORDS
+
+_VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval", "test")
+
+
+def with_spilled(source: Source, records: Any, output: str, holds_out_files: bool) -> Source:
+    """The source with the paths of files that hold these records.
+
+    A DatasetDict also gives it `validation_paths`, unless the recipe has named files to hold out.
+    """
+    source = replace(source, format=None, encoding=None, delimiter=None)
+    if memory.has_splits(records):
+        records, held_out = _splits(records, source, holds_out_files)
+        if held_out is not None:
+            source = replace(source, validation_paths=(_spill(held_out, replace(source, limit=None), output),))
+    return replace(source, paths=(_spill(records, source, output),), split=None)
+
+
+def _splits(splits: Mapping[str, Any], source: Source, holds_out_files: bool) -> tuple[Any, Any]:
+    """The split to train on, and the one to hold out, if there is one."""
+    trained = source.split or "train"
+    if trained not in splits:
+        names = list(map(str, splits))
+        raise UsageError(f'Source "{source.name}" has no split "{trained}". Set split. {suggestion(trained, names)}')
+    others = [] if holds_out_files else [name for name in splits if name != trained]
+    held_out = next((name for name in _VALIDATION_NAMES if name in others), None)
+    if (unused := [str(name) for name in splits if name not in (trained, held_out)]) and is_first_rank():
+        logging.getLogger("prebake").warning(
+            f'Source "{source.name}" trains on the split "{trained}", and does not use {", ".join(unused)}. '
+            "To train on another split too, make it a source of its own."
+        )
+    return splits[trained], splits[held_out] if held_out else None
+
+
+def _spill(records: Any, source: Source, output: str) -> str:
+    if memory.is_table(records):
+        return _store(partial(memory.arrow_file, records, source.limit), "arrow", source, output)
+    # These may be readable only once, and their file's name is not known before their end.
+    with explained("write", cache := machine_cache()):
+        os.makedirs(cache, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache) as spool:
+        spool.writelines(memory.json_lines(records, source.limit, source.name))
+
+        def again() -> Iterable[bytes]:
+            spool.seek(0)
+            return iter(partial(spool.read, 2**20), b"")
+
+        return _store(again, "jsonl", source, output)
+
+
+def _store(content: Callable[[], Iterable[Chunk]], ending: str, source: Source, output: str) -> str:
+    """Write a file that is named by its content, unless an earlier run or another rank has."""
+    key, size = identity.content_key(content())
+    if not size:
+        raise DataError(
+            f'Source "{source.name}" has no records.\n'
+            "Check its filters. A generator gives its records only once, so make a new one for each call."
+        )
+    path = files.join(output, RECORDS, f"{key}.{ending}")
+
+    def missing() -> bool:
+        return not files.exists(path) or files.stat(path).size != size
+
+    if missing():
+        reserve(output)
+    if files.is_remote(output) and missing():
+        files.write(path, content())
+    # One process writes it: a second copy would be a changed file to whoever has begun to read the first.
+    lease = folder_lease(output, "records")
+    while missing():
+        try:
+            if not lease.take():
+                time.sleep(0.1)
+            elif missing():
+                files.write(path, content())
+        finally:
+            lease.release()
+    return path

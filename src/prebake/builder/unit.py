@@ -1,0 +1,218 @@
+"""The one step of building: a unit of input becomes one immutable shard, with its companion."""
+
+import copy
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec.structs import replace
+
+from prebake import files, identity, messages, readers
+from prebake.builder.encode import EncodedUnit, encode_unit
+from prebake.builder.plan import BuildSettings
+from prebake.builder.receipts import BuiltUnit, Receipts
+from prebake.builder.rejects import Rejected
+from prebake.builder.watching import watched_companion, write_watch_list
+from prebake.errors import StorageError
+from prebake.readers import Task, Unit
+from prebake.recipe.schema import RowSettings, Split
+from prebake.records.images.reading import UnitImages
+from prebake.records.kinds import kind_of
+from prebake.records.recognition import is_fine_tuning, needed_columns
+from prebake.store import pages
+from prebake.store.checksums import encode_page_checksums
+from prebake.store.companion import CompanionReader, UnitFacts, write_companion
+from prebake.store.folder import Folder
+from prebake.store.images import is_whole
+from prebake.store.manifest import Page
+from prebake.store.shard import (
+    Reject,
+    Shard,
+    ShardReader,
+    companion_path,
+    image_count,
+    serialize_shard,
+    shard_path,
+    split_counts,
+)
+from prebake.store.tensors import Serialized
+
+if TYPE_CHECKING:
+    from prebake.records.encoder import Encoder
+    from prebake.tokenizer.engine import Engine
+
+T = TypeVar("T")
+
+PARTIAL_SECONDS = 5.0  # between two receipts for a task that is still being built
+
+
+class UnitBuilder:
+    """Builds units. Each worker gets a copy, which loads the tokenizer when first needed. Threads may share it."""
+
+    def __init__(self, settings: BuildSettings, output: str) -> None:
+        self.settings = settings
+        self.folder = Folder(output)
+        self.receipts = Receipts(self.folder, settings)
+        self._encoders: dict[tuple[int, int], Encoder] = {}  # by thread and source, as an encoder has state
+
+    def read_units(self, task: Task) -> Iterator[Unit]:
+        recipe = self.settings.recipe
+        source = recipe.sources[task.source]
+        return islice(readers.read_units(task, source, needed_columns(source), recipe.unit_size), task.units)
+
+    def build_task(self, task: Task) -> list[BuiltUnit]:
+        return self.record_task(task, (self.build_unit(task.source, unit) for unit in self.read_units(task)))
+
+    def record_task(self, task: Task, units: Iterable[BuiltUnit]) -> list[BuiltUnit]:
+        """Write a task's receipt once all its units have come. Until then, tell followers of those that have."""
+        built: list[BuiltUnit] = []
+        told = time.monotonic()
+        for unit in units:
+            built.append(unit)
+            if len(built) > 1 and time.monotonic() - told > PARTIAL_SECONDS:
+                self.receipts.write(task, built, whole=False)
+                told = time.monotonic()
+        self.receipts.write(task, built)
+        return built
+
+    def build_unit(self, source: int, unit: Unit) -> BuiltUnit:
+        built = self._stored_unit(source, unit)
+        return replace(built, shard=self.screen(built.shard))
+
+    def screen(self, shard: Shard) -> Shard:
+        """The shard with the documents that hold a test item dropped."""
+        screen = self.settings.screen
+        # A folder of its own, since a stream's cache may have lost and regained this shard since it was last open.
+        return screen.screened(copy.copy(self.folder), self.settings.tokenizer, shard) if screen else shard
+
+    def on_folder(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Lets a worker run any step that needs only the output folder."""
+        return function(self.folder, *arguments)
+
+    def on_tokens(self, function: Callable[..., T], *arguments: Any) -> T:
+        """The same for a step that needs the tokenizer too."""
+        return function(self.folder, self.settings.tokenizer, *arguments)
+
+    def _stored_unit(self, source: int, unit: Unit) -> BuiltUnit:
+        try:
+            return self.reuse(source, unit)
+        except (FileNotFoundError, StorageError) as error:
+            outdated = isinstance(error, StorageError)  # a companion that is there must be replaced
+        images = self._images(source)
+        encoded = self.encode(source, unit, images)
+        self.check_rejects(unit, encoded.rejects)
+        if images:
+            images.store(self.folder, encoded.documents.images)
+        shard, page_checksums, kept, holds_them = self._store_shard(source, unit, encoded)
+        tally = encoded.tally
+        former = self.serialize(encoded, encoded.rejects).checksum if encoded.rejects != encoded.reject_codes else ""
+        facts = UnitFacts(shard, dict(tally.skips), dict(tally.notes), former, page_checksums, tally.records)
+        columns = encoded.documents.columns if holds_them else {}
+        key = self._companion_key(source, unit)
+        if images:  # the same records give other results with other image files
+            key = identity.key_of(key, shard.checksum, encoded.rejects)
+        shard = write_companion(self.folder.url, key, facts, columns, encoded.rejects, outdated or bool(images))
+        if images:
+            write_watch_list(self.folder, self._watch_key(source, unit), key, images.stamps)
+        return replace(_described(shard, unit, facts), engine=tally.engine, disagreed=tally.disagreed, reused=kept)
+
+    def reuse(self, source: int, unit: Unit) -> BuiltUnit:
+        """The unit as it is stored. Raises FileNotFoundError if it has no companion, and StorageError for damage."""
+        if has_images := self.settings.recipe.sources[source].images:
+            key = watched_companion(self.folder, self._watch_key(source, unit))
+        else:
+            key = self._companion_key(source, unit)
+        file = self.folder.open_path(companion_path(key))
+        file.verify()
+        companion = CompanionReader(file)
+        if not self.folder.is_sound(companion.facts.shard) or (has_images and not self.holds(companion.facts.shard)):
+            raise file.damaged("its shard is missing or damaged")
+        self.check_rejects(unit, companion.rejects())
+        return _described(companion.shard(key), unit, companion.facts)
+
+    def holds(self, shard: Shard) -> bool:
+        """Whether a shard's files and images are all still there."""
+        return is_whole(self.folder, shard)
+
+    def encode(self, source: int, unit: Unit, images: UnitImages | None = None) -> EncodedUnit:
+        settings = self.settings.recipe.sources[source]
+        if (key := (threading.get_ident(), source)) not in self._encoders:
+            from prebake.records.encoder import Encoder
+
+            self._encoders[key] = Encoder(self._engine(), settings, self.settings.transforms[source])
+        return encode_unit(self._encoders[key], unit, settings, images or self._images(source))
+
+    def check_rejects(self, unit: Unit, rejects: list[Reject]) -> None:
+        """Stop at the first of a unit's bad records, unless the recipe skips them."""
+        if rejects and self.settings.recipe.on_error == "stop":
+            raise Rejected(unit.places[rejects[0].section], rejects[0])
+
+    def pack_page(self, source: int, shards: list[Shard], split: Split, rows: RowSettings) -> Page:
+        fine_tuning = is_fine_tuning(self.settings.recipe.sources[source])
+        return pages.pack_page(self.folder, self.folder.url, shards, split, rows, fine_tuning)
+
+    def shard_paths(self, key: str, serialized: Serialized) -> tuple[str, str]:
+        """Where a shard lies, and where it lies instead if its unit does not decide its content.
+
+        That is so if it has images, or if an earlier release has put a wrong shard at the first place.
+        """
+        return shard_path(key), shard_path(identity.corrected_shard_key(key, serialized.checksum))
+
+    def _store_shard(self, source: int, unit: Unit, encoded: EncodedUnit) -> tuple[Shard, str, bool, bool]:
+        """The unit's shard, its page checksums, whether it was there already, and whether it holds these documents.
+
+        A sound shard is never overwritten, since saved states depend on it. One from an earlier release may hold other
+        documents. If its kind has been corrected since, the right ones are stored beside it. Otherwise a transform
+        must have given another result this time, and the stored one stands.
+        """
+        key = identity.shard_key(self.settings.source_keys[source], unit.digest)
+        counts = split_counts(encoded.documents, encoded.train_documents)
+        serialized = self.serialize(encoded, encoded.reject_codes)
+        paths = self.shard_paths(key, serialized)
+        for path in paths[1:] if self.settings.recipe.sources[source].images else paths:
+            try:
+                stored = ShardReader(self.folder.open_path(path))
+                stored.file.verify()
+            except (FileNotFoundError, StorageError) as error:
+                written = serialized.write(self.folder.url, path, replace=isinstance(error, StorageError))
+                shard = Shard(
+                    path, written.size, written.checksum, *counts, images=image_count(encoded.documents.images)
+                )
+                return shard, encode_page_checksums(serialized.data), False, True
+            shard = stored.entry(path)
+            same = (shard.train, shard.validation) == counts and stored.documents().same_tokens(encoded.documents)
+            if same or not kind_of(self.settings.recipe.sources[source]).revision:
+                break
+        data = stored.file.read_bytes(stored.file.data_start, shard.size - stored.file.data_start)
+        return shard, encode_page_checksums(data), True, same
+
+    def serialize(self, encoded: EncodedUnit, rejects: list[Reject]) -> Serialized:
+        documents, train_documents, tally, *_ = encoded
+        vocab_size, notes = self.settings.tokenizer.vocab_size, messages.shard_notes(tally.notes)
+        return serialize_shard(documents, train_documents, vocab_size, tally.skips, notes, rejects)
+
+    def _companion_key(self, source: int, unit: Unit) -> str:
+        ids = [section.beside for section in unit.sections]
+        return identity.companion_key(self.settings.reuse_keys[source], unit.digest, ids)
+
+    def _watch_key(self, source: int, unit: Unit) -> str:
+        folders = self.settings.recipe.sources[source].image_folder or [p.url.rpartition("/")[0] for p in unit.places]
+        return identity.key_of(self._companion_key(source, unit), identity.unsigned(folders))
+
+    def _images(self, source: int) -> UnitImages | None:
+        settings = self.settings.recipe.sources[source]
+        return UnitImages(settings) if settings.images else None
+
+    def _engine(self) -> "Engine":
+        from prebake.tokenizer.engine import SMALL_INPUT, shared_engine
+
+        size, reference_only = self.settings.input_size, self.settings.recipe.engine == "reference"
+        return shared_engine(self.settings.tokenizer, reference_only, size is not None and size <= SMALL_INPUT)
+
+
+def _described(shard: Shard, unit: Unit, facts: UnitFacts) -> BuiltUnit:
+    places = tuple(replace(place, url=files.redact(place.url)) for place in unit.places)
+    lines = len(unit.line_starts)
+    return BuiltUnit(shard, unit.size, unit.progress, lines, facts.skips, facts.notes, places, facts.records)

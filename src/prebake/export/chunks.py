@@ -1,0 +1,71 @@
+"""Documents or rows for the writers, about a million tokens at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prebake.documents import CHOSEN_TOKENS, IGNORE, LABEL, MARGIN, DocumentBatch
+from prebake.loading.order import judged_kind
+from prebake.loading.rows import Rows, order_of
+from prebake.order.arrays import offsets_of
+from prebake.recipe.schema import Split
+from prebake.store.drops import kept_documents
+from prebake.store.folder import Folder
+from prebake.store.manifest import SourceEntry
+from prebake.store.origins import origins_of
+from prebake.store.shard import ShardReader
+
+CHUNK_TOKENS = 2**20
+SEQ_LENGTHS = "seq_lengths"  # a column of rows that hold several sequences
+ORIGIN, ORIGINS = "origin", "origins"  # on request: one for each document, or a list for each row
+
+
+def document_chunks(
+    folder: Folder, sources: Sequence[SourceEntry], split: Split, masks: bool, origins: bool
+) -> Iterator[DocumentBatch]:
+    for source in sources:
+        for position, shard in enumerate(source.shards):
+            if not (numbers := shard.documents(split)):
+                continue
+            reader, traced = ShardReader(folder.open(shard)), origins_of(folder, source, position)
+            offsets, kept = reader.offsets(numbers), kept_documents(folder, shard, split)
+            while numbers:
+                count = max(1, int(np.searchsorted(offsets, offsets[0] + CHUNK_TOKENS, "right")) - 1)
+                chunk = reader.documents(numbers[:count])
+                if shard.drops:
+                    chunk = chunk.take(kept[(kept >= numbers.start) & (kept < numbers.start + count)] - numbers.start)
+                named = np.intersect1d(kept, numbers[:count]).tolist() if origins else []
+                columns = {ORIGIN: _column(map(traced.of, named))} if origins else {}
+                if len(chunk):
+                    yield replace(chunk, mask=chunk.mask if masks else None, columns={**chunk.columns, **columns})
+                numbers, offsets = numbers[count:], offsets[count:]
+
+
+def row_chunks(rows: Rows, masks: bool, origins: bool) -> Iterator[DocumentBatch]:
+    """The rows in chunks, in which each row takes the place of a document."""
+    settings = order_of(rows).settings
+    step = max(1, min(4096, CHUNK_TOKENS // settings.seq_len))
+    for start in range(0, len(rows), step):
+        some = rows[start : start + step]
+        column, untrained = ("labels", IGNORE) if masks else ("position_ids", 0)
+        columns = {} if settings.packing == "none" else {SEQ_LENGTHS: _column(row["seq_lengths"] for row in some)}
+        if judged_kind(order_of(rows)) == "preference":
+            columns = {CHOSEN_TOKENS: np.array([row["seq_lengths"][0] for row in some])}
+            columns[MARGIN] = np.array([row["margin"] for row in some])
+        elif judged_kind(order_of(rows)):
+            columns = {LABEL: np.array([row["label"] for row in some])}
+        if origins:
+            columns[ORIGINS] = _column(map(rows.origins, range(start, start + len(some))))
+        yield DocumentBatch(
+            np.concatenate([row["input_ids"] for row in some]),
+            offsets_of([len(row["input_ids"]) for row in some]),
+            np.concatenate([row[column] for row in some]) != untrained,
+            columns=columns,
+        )
+
+
+def _column(values: Iterable[Any]) -> NDArray[Any]:
+    return np.fromiter(values, object)

@@ -1,0 +1,142 @@
+"""An export from start to end: choose what it holds, write it unless it is there already, and sum it up."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from prebake import files
+from prebake.builder.exported import facts_of
+from prebake.documents import DocumentBatch
+from prebake.errors import DataError
+from prebake.export import checks, mds, megatron
+from prebake.export.chunks import document_chunks, row_chunks
+from prebake.export.staging import Destination
+from prebake.identity import key_of
+from prebake.loading.dataset import Dataset, stored_of
+from prebake.loading.rows import order_of
+from prebake.recipe.schema import SPLITS, Split
+from prebake.store.manifest import SourceEntry
+
+# llm-foundry cuts each sample at max_seq_len and shuffles by itself, so its own converters concatenate in order.
+_PRETRAINING_ROWS = {"packing": "concat", "shuffle": False}
+# axolotl and LLaMA-Factory pack by themselves, and would not see where the documents of a row end.
+_UNPACKED_ROWS = {"packing": "none", "stride": None, "attend_across": False}
+
+
+def export(
+    data: Dataset,
+    to: str,
+    destination: str,
+    *,
+    split: Split | None = None,
+    source: str | None = None,
+    row_settings: Mapping[str, Any] | None = None,
+    drop_masks: bool = False,
+    origins: bool = False,
+) -> str:
+    """Write documents, or rows if there are `row_settings`, and return a summary.
+
+    Without a `split`, the format `datasets` gets every split that has documents, and the others get the train split.
+    """
+    path = checks.local_path(destination, to)
+    sources = stored_of(data).sources(source)
+    checks.check_format(sources, to, drop_masks, origins)
+    documents = {name: sum(s.kept(name).documents for entry in sources for s in entry.shards) for name in SPLITS}
+    both = to == "datasets" and split is None and documents["validation"]
+    splits = SPLITS if both else (split or "train",)
+    if not documents[splits[0]]:
+        raise DataError(f"There are no {splits[0]} documents to export.\nSee what the dataset holds with prebake info.")
+    masked = [entry.name for entry in sources if _has_masks(entry, splits)]
+    turns = to == "mds" and not drop_masks and bool(masked or any(entry.fine_tuning for entry in sources))
+    if to == "mds" and not turns:
+        row_settings = {**_PRETRAINING_ROWS, **(row_settings or {})}
+    if to == "datasets" and row_settings is not None:
+        row_settings = {**_UNPACKED_ROWS, **row_settings}
+    if to == "megatron":
+        checks.check_megatron(masked if not drop_masks else [], row_settings)
+
+    written: dict[str, _Counted] = {}
+    orders = []
+    for name in splits:
+        if row_settings is None:
+            checks.warn_of_weights(sources, name, to)
+            written[name] = _Counted(document_chunks(stored_of(data).folder, sources, name, not drop_masks, origins))
+            continue
+        # Beside the train rows, num_rows is about those alone.
+        given = {key: value for key, value in row_settings.items() if key != "num_rows" or name == splits[0]}
+        rows = data.rows(name, source, **given)
+        checks.check_rows(rows, to, turns, drop_masks)
+        orders.append((order_of(rows).identity(), len(rows)))
+        written[name] = _Counted(row_chunks(rows, not drop_masks, origins))
+
+    tokenizer = stored_of(data).manifest.tokenizer
+    key = key_of(to, splits, drop_masks, orders, tokenizer.files, [_content(entry, origins) for entry in sources])
+    target = Destination(path, key, megatron.SUFFIXES if to == "megatron" else ())
+    place = files.display(path) + (".bin and .idx" if to == "megatron" else "")
+    if target.is_finished():
+        return f"This export is in {place} already. Nothing was written."
+    with target.staged() as staged:
+        if to == "megatron":
+            megatron.write_megatron(written[splits[0]], staged, tokenizer.vocab_size)
+        elif to == "datasets":
+            from prebake.export.arrow import write_dataset_dict
+
+            write_dataset_dict(written, staged, key)
+        elif to == "parquet":
+            from prebake.export.parquet import write_parquet
+
+            write_parquet(written[splits[0]], staged, facts_of(stored_of(data).folder.url, tokenizer, sources))
+        else:
+            _write_mds(written[splits[0]], staged, turns)
+
+    noun = "documents" if row_settings is None else "rows"
+    lines = [f"Exported {n.items:,} {name} {noun} ({n.tokens:,} tokens) to {place}" for name, n in written.items()]
+    if to == "mds":
+        lines.append(f"The layout is llm-foundry's for {'fine-tuning (turns)' if turns else 'pretraining (tokens)'}.")
+    if drop_masks and masked:
+        lines.append(f"The loss masks of {', '.join(masked)} were dropped: every token is trained.")
+    if "validation" not in splits and (held_out := documents["validation"]):
+        lines.append(f"The {held_out:,} held-out documents are not in it: export them with --split validation.")
+    return "\n".join(lines)
+
+
+def _has_masks(entry: SourceEntry, splits: Sequence[Split]) -> bool:
+    counts = (shard.counts(split) for shard in entry.shards for split in splits)
+    return any(count.trained_tokens < count.tokens for count in counts)
+
+
+def _content(entry: SourceEntry, origins: bool) -> Any:
+    """All of a source that bears on an export, and nothing that changes when the same input is prepared elsewhere."""
+    checksums = [[file.checksum for file in shard.files()] if origins else shard.content for shard in entry.shards]
+    return replace(entry, shards=checksums, layouts={}, repeats=UNSET, origins=entry.origins if origins else None)
+
+
+class _Counted:
+    """Passes chunks on to a writer, and counts their documents or rows and their tokens."""
+
+    def __init__(self, chunks: Iterator[DocumentBatch]) -> None:
+        self._chunks = chunks
+        self.items = self.tokens = 0
+
+    def __iter__(self) -> Iterator[DocumentBatch]:
+        for chunk in self._chunks:
+            self.items += len(chunk.offsets) - 1
+            self.tokens += len(chunk.tokens)
+            yield chunk
+
+
+def _write_mds(chunks: _Counted, folder: str, turns: bool) -> None:
+    if not turns:
+        mds.write_tokens(chunks, folder)
+        return
+    counts = mds.write_turns(chunks, folder)
+    chunks.items -= counts[mds.UNTRAINED]
+    for reason, message in (
+        (mds.SEVERAL_TURNS, "have several replies. Set target_responses: all, or llm-foundry trains the last only"),
+        (mds.TAILS, "lose the untrained tokens after their last reply, for which the layout has no place"),
+        (mds.UNTRAINED, "have nothing to train, and are left out"),
+    ):
+        if counts[reason]:
+            checks.warn(f"{counts[reason]:,} samples {message}.")

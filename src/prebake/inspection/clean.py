@@ -1,0 +1,76 @@
+"""Remove earlier versions of a dataset, and the files that no kept version lists."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import msgspec
+
+from prebake import files
+from prebake.builder.once import folder_lease
+from prebake.builder.receipts import RECEIPTS, read_receipt
+from prebake.builder.watching import forget_watch_lists
+from prebake.errors import PrebakeError
+from prebake.files import FileInfo
+from prebake.store.manifest import read_manifest
+from prebake.store.versions import earlier_versions, read_version, unused_files, used_paths, version_path
+
+
+class Unused(NamedTuple):
+    """What cleaning removes."""
+
+    versions: list[str]
+    files: list[FileInfo]  # with those versions' manifests
+
+
+def clean(output: str, keep: Sequence[str] = (), *, dry_run: bool = False) -> Unused:
+    """Remove what neither the present version nor those in `keep` need.
+
+    A running build is noticed and refused. Readers leave no trace, so the user must make sure that none needs them.
+    """
+    read_manifest(output)
+    with ExitStack() as held:
+        if not (dry_run or files.is_remote(output)):
+            for lease in (folder_lease(output), folder_lease(output, "stream")):
+                if not lease.take():
+                    raise PrebakeError(
+                        f"A prepare or a stream is at work in {files.display(output)}.\nClean once it ends."
+                    )
+                held.callback(lease.release)
+        present = read_manifest(output)
+        used = used_paths(output, [present, *(read_version(output, version) for version in keep)])
+        used.update(map(version_path, keep))
+        versions = [version for version in earlier_versions(output) if version not in (*keep, present.checksum)]
+        unused = Unused(versions, list(unused_files(output, used)))
+        if not dry_run:
+            _remove(output, unused, used)
+        return unused
+
+
+def _remove(output: str, unused: Unused, used: set[str]) -> None:
+    # What lists a file goes before the file, so that a kill leaves no version that opens and cannot be read.
+    for version in unused.versions:
+        files.remove(files.join(output, version_path(version)))
+    companions = set(used)
+    for receipt in files.walk(files.join(output, RECEIPTS)):
+        if _lists_only(receipt.url, used):
+            companions.update(file.path for unit in read_receipt(receipt.url).units for file in unit.shard.files())
+        else:
+            files.remove(receipt.url)
+    forget_watch_lists(output, companions)
+    for file in unused.files:
+        files.remove(file.url)
+
+
+def _lists_only(receipt: str, used: set[str]) -> bool:
+    """Whether a receipt is sound, and all the files that it lists are among the `used` ones."""
+    try:
+        # No manifest lists a shard without documents, but a follower needs its receipt.
+        shards = (
+            unit.shard
+            for unit in read_receipt(receipt).units
+            if unit.shard.train.documents or unit.shard.validation.documents
+        )
+        return all(file.path in used for shard in shards for file in shard.files())
+    except msgspec.DecodeError:
+        return False

@@ -1,0 +1,71 @@
+"""Render the report, and write it where it destroys nothing."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+
+from prebake import __version__, files
+from prebake.errors import UsageError, printable
+from prebake.inspection.report.contents import gather
+from prebake.loading.stored import StoredDataset
+from prebake.messages import words
+from prebake.places import without_folder
+from prebake.store.folder import MANIFEST, REJECTS, TENSOR_FOLDERS, TOKENIZERS, WORK
+
+_OPENING = b"<!doctype html>"
+
+
+def write_report(
+    data: StoredDataset, output: str, global_batch_size: int | None, row_settings: Mapping[str, Any]
+) -> str:
+    """Write the page, and return a line for the terminal."""
+    url = files.absolute(output)
+    if cause := _objection(url, data.folder.url):
+        raise UsageError(f"Cannot write to {files.display(url)}: {cause}.\nName another file, such as -o report.html.")
+    contents = gather(data, global_batch_size, row_settings)
+    files.write(url, [render(contents).encode()])
+    count = len(contents["warnings"])
+    return f"Wrote {files.display(url)}, with {count or 'no'} warning{'' if count == 1 else 's'}."
+
+
+def render(contents: Mapping[str, Any]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("prebake.inspection.report"),
+        autoescape=True,
+        # Every plain string, so that none can be forgotten. What a macro returns is a subclass, and is left alone.
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(number="{:,.0f}".format, percent=_percent, short=_short, words=words)
+    environment.filters["without_folder"] = without_folder
+    return environment.get_template("page.html").render(contents, version=__version__)
+
+
+def _objection(url: str, dataset: str) -> str | None:
+    def resolved(place: str) -> str:
+        return files.redact(place).rstrip("/") if files.is_remote(place) else os.path.realpath(place)
+
+    for name in (MANIFEST, REJECTS, *TENSOR_FOLDERS, TOKENIZERS, WORK):
+        if f"{resolved(url)}/".startswith(f"{resolved(files.join(dataset, name))}/"):
+            return "that place belongs to the dataset"
+    if not files.is_remote(url) and os.path.exists(url) and not os.path.isfile(url):
+        return "it is a folder" if os.path.isdir(url) else "it is no ordinary file"
+    if url.lower().endswith((".html", ".htm")) or not files.exists(url):
+        return None
+    return None if files.read(url, 0, len(_OPENING)) in (b"", _OPENING) else "it would replace a file that is no report"
+
+
+def _percent(share: float) -> str:
+    """Never rounds something to nothing, or a part to the whole."""
+    if share in (0, 1):
+        return f"{share:.0%}"
+    return "<0.1%" if share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
+
+
+def _short(length: int) -> str:
+    """A power of two, as context lengths are written."""
+    return f"{length >> 20}M" if length >> 20 else f"{length >> 10}k" if length >> 10 else str(length)

@@ -1,0 +1,97 @@
+"""What `prebake show` prints: the first documents, random ones, those that hold a text, or those of some rows."""
+
+import math
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prebake.documents import CHOSEN_TOKENS, IGNORE, IMAGES, LABEL, MARGIN
+from prebake.errors import UsageError
+from prebake.images import between
+from prebake.loading.documents import Document, values_of
+from prebake.loading.printing import decode, sides
+from prebake.loading.reader import trace_row
+from prebake.loading.rows import Rows, order_of
+from prebake.order.arrays import offsets_of, run_of
+from prebake.places import Origin
+
+
+class Shown(NamedTuple):
+    """A document, or the piece of one that lies in a row."""
+
+    source: str
+    ids: NDArray[Any]
+    mask: NDArray[np.bool_]
+    origin: Origin | None
+    number: int | None = None  # among the documents of its source
+    row: int | None = None
+    values: Mapping[str, Any] = {}  # in the columns of pairs and of feedback
+    side: str = ""  # what to call it, once `side_by_side` has parted it
+
+
+def side_by_side(documents: Iterable[Shown]) -> Iterator[Shown]:
+    """The same documents, with each pair as its two sides."""
+    for document in documents:
+        for name, part in sides(document.values):
+            yield document._replace(ids=document.ids[part], mask=document.mask[part], side=name)
+
+
+def numbered(documents: Iterable[Document], start: int = 0) -> Iterator[Shown]:
+    for number, document in enumerate(documents, start):
+        yield Shown(
+            document.source, document.input_ids, document.loss_mask, document.origin, number, values=values_of(document)
+        )
+
+
+def in_turn(sources: dict[str, Iterator[Shown]], count: int) -> list[Shown]:
+    """The sources give a document each in turn, until there are `count`. They are listed source by source."""
+    taken: dict[str, list[Shown]] = {name: [] for name in sources}
+    while count and sources:
+        for name in list(islice(sources, count)):
+            if (document := next(sources[name], None)) is None:
+                del sources[name]
+            else:
+                taken[name].append(document)
+                count -= 1
+    return [document for documents in taken.values() for document in documents]
+
+
+def at_random(sources: Sequence[Sequence[Document]], count: int, seed: str | None) -> Iterator[Shown]:
+    """Each document of all these sources is equally likely."""
+    firsts = offsets_of([len(documents) for documents in sources])
+    chosen = np.array(sorted(random.Random(seed).sample(range(firsts[-1]), min(count, firsts[-1]))), np.int64)
+    for source, number in zip(run_of(firsts, chosen).tolist(), chosen.tolist(), strict=True):
+        yield from numbered([sources[source][number - firsts[source]]], int(number - firsts[source]))
+
+
+def holding(text: str, documents: Iterator[Shown], tokenizer_json: bytes) -> Iterator[Shown]:
+    """The documents whose decoded text holds this one. Ids would miss it wherever it is cut into other tokens."""
+    return (d for d in documents if any(text in whole for whole, _ in decode(tokenizer_json, d.ids, None)))
+
+
+def in_rows(rows: Rows, positions: range) -> Iterator[Shown]:
+    """The pieces of these rows. What has a label counts as trained."""
+    if positions.start >= len(rows):
+        raise UsageError(
+            f"There is no row {positions.start:,}: there are {len(rows):,}, counted from 0.\n"
+            "Pass the row settings of the run, such as --seq-len and --epochs."
+        )
+    for position in range(positions.start, min(positions.stop, len(rows))):
+        row, start = rows[position], 0
+        traced, values = trace_row(order_of(rows), position), dict[str, Any]()
+        if "margin" in row:
+            values = {CHOSEN_TOKENS: traced[0][1], MARGIN: float(row["margin"]) or math.nan}
+            traced = [(traced[0][0], len(row["input_ids"]))]
+        elif "label" in row:
+            values = {LABEL: bool(row["label"])}
+        for origin, length in traced:
+            ids, labels = (row[key][start : start + length] for key in ("input_ids", "labels"))
+            if "images" in row:
+                table = np.array([(i.start, i.stop, i.width, i.height) for i in row["images"]], np.int64).reshape(-1, 4)
+                values = {IMAGES: between(table, start, start + length)}
+            yield Shown(str(row.source), ids, labels != IGNORE, origin, row=position, values=values)
+            start += length

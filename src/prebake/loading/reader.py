@@ -1,0 +1,221 @@
+"""Turn positions into tokens.
+
+All index arithmetic happens once for many rows, in a `RowReader`. Reading some of them then costs one read for each
+run of tokens, and a few array copies.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prebake.documents import IGNORE, LABEL, MARGIN
+from prebake.errors import MissingFile
+from prebake.images import Image, gathered
+from prebake.loading.layout import Layout
+from prebake.loading.order import Locator, judged_kind
+from prebake.order.arrays import Ints, offsets_of
+from prebake.places import Origin
+from prebake.store.images import image_files, read_images
+from prebake.store.shard import ShardReader, token_dtype
+
+T = TypeVar("T")
+
+FILLER = -1  # the position of a row that is all padding
+_PADDING = -1  # the layout of a segment that is padding
+_SHORTEST_FILLER = 2  # a model needs a token to predict, even if it has no label
+_MOST_TOKENS_AHEAD = 2**21  # a reader takes memory for each segment, and tiny documents give nearly one for each token
+
+
+class Tokens(NamedTuple):
+    """Rows laid end to end."""
+
+    input_ids: Ints
+    labels: Ints
+    position_ids: Ints
+    seq_lengths: Ints
+
+
+def read_ahead(order: Locator) -> int:
+    """How many rows a `RowReader` should cover. Making one makes a stream build, and a remote dataset download."""
+    rows = 64 if order.sequential or order.folder.remote else 1024
+    return max(1, min(rows, _MOST_TOKENS_AHEAD // order.settings.seq_len))
+
+
+def recovering(order: Locator, read: Callable[[], T]) -> T:
+    """Call `read` again for as long as the order can bring back a file that is gone."""
+    while True:
+        try:
+            return read()
+        except MissingFile as error:
+            order.recover(error)
+
+
+def count_tokens(order: Locator, positions: Ints) -> Ints:
+    """The tokens and the trained tokens of each of these rows, without reading any."""
+    counts = np.empty((len(positions), 2), np.int64)
+    for layout, indices, rows in order.locate(positions):
+        counts[indices] = layout.tokens(rows)
+    return counts
+
+
+def trace_row(order: Locator, position: int) -> list[tuple[Origin | None, int]]:
+    """For each segment of a row, its origin and its number of tokens."""
+
+    def trace() -> list[tuple[Origin | None, int]]:
+        [(layout, _, rows)] = order.locate(np.array([position]))
+        return layout.trace(int(rows[0]))
+
+    return recovering(order, trace)
+
+
+class RowReader:
+    """Where the tokens of some rows lie. With `pad`, a segment of padding fills each row up to `seq_len`."""
+
+    def __init__(self, order: Locator, positions: Ints, pad: bool = False) -> None:
+        self._dtype = token_dtype(order.tokenizer.vocab_size)
+        self._pad = np.array(order.tokenizer.pad_id, self._dtype).tobytes()
+        self._seq_len = order.settings.seq_len
+        self._layouts, table = _segments(order, positions, pad)
+        row, layout, shard, start, length, unlabelled = table.T
+        offsets = offsets_of(length)
+        every_row = np.arange(len(positions) + 1)
+        names: list[str | None] = [*(each.source.name for each in self._layouts), None]  # the last is _PADDING
+        self.sources = [names[number] for number in layout[np.searchsorted(row, every_row[:-1])].tolist()]
+        self._row_offsets: list[int] = offsets[np.searchsorted(row, every_row)].tolist()
+
+        # Pairs and feedback have a value beside their tokens, which is found by each row's first segment.
+        self.judged, self.has_images = judged_kind(order), order.tokenizer.has_images
+        self._heads = table[np.searchsorted(row, every_row[:-1]), 1:4].tolist() if self.judged else []
+
+        # Segments that lie side by side in a shard are one run, and are read at once.
+        same_row, same_layout = row[1:] == row[:-1], layout[1:] == layout[:-1]
+        adjacent = same_row & same_layout & (shard[1:] == shard[:-1]) & (start[1:] == (start + length)[:-1])
+        first, sizes = _joined(offsets, adjacent)
+        self._runs = np.column_stack((layout[first], shard[first], start[first], start[first] + sizes))
+        self._first_run: list[int] = np.searchsorted(row[first], every_row).tolist()
+
+        # A sequence is what attention stays within.
+        first, self._seq_lengths = _joined(offsets, same_row & same_layout & order.settings.attend_across)
+        self._first_sequence: list[int] = np.searchsorted(row[first], every_row).tolist()
+
+        # Most segments lack only their first label, and those are set at once. Padding and overlaps are stretches.
+        self._starts, long = offsets[:-1][unlabelled > 0], np.flatnonzero(unlabelled > 1)
+        self._first_start: list[int] = np.searchsorted(row[unlabelled > 0], every_row).tolist()
+        self._stretches = list(zip(offsets[long].tolist(), (offsets[long] + unlabelled[long]).tolist(), strict=True))
+        self._first_stretch: list[int] = np.searchsorted(row[long], every_row).tolist()
+        self._opened: dict[tuple[int, int], ShardReader] = {}
+        if order.folder.remote:
+            self._prefetch()
+
+    def read(self, first_row: int, stop_row: int) -> Tokens:
+        parts: list[bytes] = []  # joined and widened at once, which is much quicker than an array for each
+        masks: list[tuple[int, int, int, NDArray[np.uint8]]] = []
+        done, opened = 0, self._opened
+        for layout, shard, start, stop in self._runs[self._first_run[first_row] : self._first_run[stop_row]].tolist():
+            if layout == _PADDING:
+                parts.append(self._pad * (stop - start))
+            else:
+                reader = opened.get((layout, shard)) or self._open(layout, shard)
+                parts.append(reader.token_bytes(start, stop))
+                if reader.masked:
+                    masks.append((done, start % 8, stop - start, reader.mask_bits(start, stop)))
+            done += stop - start
+        input_ids = np.frombuffer(b"".join(parts), self._dtype).astype(np.int64)
+
+        labels = input_ids.copy()
+        base = self._row_offsets[first_row]
+        labels[self._starts[self._first_start[first_row] : self._first_start[stop_row]] - base] = IGNORE
+        for start, stop in self._stretches[self._first_stretch[first_row] : self._first_stretch[stop_row]]:
+            labels[start - base : stop - base] = IGNORE
+        if masks:
+            _apply_masks(labels, masks)
+
+        seq_lengths = self._seq_lengths[self._first_sequence[first_row] : self._first_sequence[stop_row]].copy()
+        counting = _counting(self._seq_len)
+        positions = bytearray().join([counting[:length] for length in seq_lengths.tolist()])
+        return Tokens(input_ids, labels, np.frombuffer(positions, np.int64), seq_lengths)
+
+    def verdict(self, row: int) -> dict[str, NDArray[Any]]:
+        """The `margin` of a pair, which is 0 if it has none, or the `label` of a reply."""
+        layout, shard, start = self._heads[row]
+        values: dict[str, NDArray[Any]] = {}
+        if layout != _PADDING:
+            reader = self._opened.get((layout, shard)) or self._open(layout, shard)
+            number = int(np.searchsorted(reader.offsets(), start))
+            values = reader.columns(range(number, number + 1))
+        if self.judged == "feedback":
+            return {"label": np.array(values.get(LABEL, [0])[0], np.bool_)}
+        return {"margin": np.array(np.nan_to_num(values.get(MARGIN, [0])[0]), np.float32)}
+
+    def images(self, row: int) -> list[Image]:
+        """The images of a row, with their places in it."""
+        tables, stored, done = [], [], 0
+        for layout, shard, start, stop in self._runs[self._first_run[row] : self._first_run[row + 1]].tolist():
+            if layout != _PADDING and (entry := self._layouts[layout].shards[shard]).images:
+                reader = self._opened.get((layout, shard)) or self._open(layout, shard)
+                tables.append(gathered(reader.images, *np.array([[start], [stop], [done]])))
+                stored += image_files(tables[-1], entry.path)
+                folder = self._layouts[layout].folder
+            done += stop - start
+        return read_images(folder, np.concatenate(tables), stored) if stored else []
+
+    def _open(self, layout: int, shard: int) -> ShardReader:
+        reader = ShardReader(self._layouts[layout].folder.open(self._layouts[layout].shards[shard]))
+        if reader.token_size != len(self._pad):
+            raise reader.file.damaged("its tokens do not have the width that the vocabulary calls for")
+        self._opened[layout, shard] = reader
+        return reader
+
+    def _prefetch(self) -> None:
+        for number, layout in enumerate(self._layouts):
+            own = self._runs[self._runs[:, 0] == number].tolist()
+            runs = [(layout.shards[shard], start, stop) for _, shard, start, stop in own]
+            layout.folder.prefetch(
+                [part for shard, start, stop in runs for part in shard.slices(layout.split, start, stop)]
+            )
+
+
+def _segments(order: Locator, positions: Ints, pad: bool) -> tuple[list[Layout], Ints]:
+    """The layouts involved, and for each segment in order: row, layout, shard, start, length, tokens with no label."""
+    real = np.flatnonzero(positions != FILLER)
+    seq_len = order.settings.seq_len
+    padding = np.full(len(positions), seq_len) if pad else np.where(positions == FILLER, _SHORTEST_FILLER, 0)
+    layouts: list[Layout] = []
+    tables = []
+    for layout, indices, rows in order.locate(positions[real]) if len(real) else ():
+        counts, segments = layout.segments(rows)
+        row = np.repeat(real[indices], counts)
+        tables.append(np.column_stack((row, np.full_like(row, len(layouts)), segments)))
+        layouts.append(layout)
+        if pad:
+            padding[real[indices]] -= np.diff(offsets_of(segments[:, 2])[offsets_of(counts)])
+    if len(row := np.flatnonzero(padding)):
+        zero = np.zeros_like(row)
+        tables.append(np.column_stack((row, zero + _PADDING, zero, zero, padding[row], padding[row])))
+    table = np.concatenate(tables)
+    return layouts, table[np.argsort(table[:, 0], kind="stable")]
+
+
+def _joined(offsets: Ints, continues: NDArray[np.bool_]) -> tuple[Ints, Ints]:
+    """The first segment and the length of each group, given which segments continue the one before."""
+    edges = np.flatnonzero(np.concatenate(([True], ~continues, [True])))
+    return edges[:-1], np.diff(offsets[edges])
+
+
+def _apply_masks(labels: Ints, masks: list[tuple[int, int, int, NDArray[np.uint8]]]) -> None:
+    """Each mask is the place of its run among the labels, the bits to skip, the run's length, and its bytes."""
+    bits = np.unpackbits(np.concatenate([mask[3] for mask in masks]), bitorder="little")
+    trained = np.ones(len(labels), np.uint8)
+    done = 0
+    for place, skip, length, packed in masks:
+        trained[place : place + length] = bits[done + skip : done + skip + length]
+        done += 8 * len(packed)
+    np.putmask(labels, trained == 0, IGNORE)
+
+
+@functools.lru_cache(maxsize=4)
+def _counting(length: int) -> memoryview:
+    return np.arange(length, dtype=np.int64).data

@@ -1,0 +1,151 @@
+"""CSV and TSV. Every cell stays text.
+
+The csv module cannot find a row's end without building its cells, and limits their size for the whole process.
+"""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
+
+from prebake import messages
+from prebake.errors import BadRecord
+from prebake.places import Place
+from prebake.readers.stored import Blocks, refusal
+from prebake.readers.unit import Numbered, Parser, Record, Section, not_utf8, too_large
+
+_QUOTED = r'"(?:[^"]++|"")*+"'
+_NO_QUOTING = "If the file's quotes are only text, pass --no-quoting"
+
+
+class _Grammar(NamedTuple):
+    rows: re.Pattern[bytes]  # as many rows as are certainly complete
+    next_row: re.Pattern[bytes]  # one such row
+    row: re.Pattern[bytes]  # one row, in text that is known to end with a row
+    cell: re.Pattern[str]
+
+
+@functools.cache
+def _grammar(delimiter: str, quoting: bool) -> _Grammar:
+    """A cell is quoted only if its closing quote ends it. Any other quote is a character like the rest.
+
+    A delimiter such as ", " stands for its first character, with or without the space.
+    """
+    mark = re.escape(delimiter[0])
+    between = mark + " ?+" * len(delimiter[1:])
+    quoted, bare = rf"{_QUOTED}(?![^{mark}\n])", rf"[^{mark}\n]*+"
+    certain = rf'(?>{quoted}|(?!"){bare}|(?={_QUOTED}){bare})'
+    if not quoting:
+        quoted, certain = "(?!)", bare
+    next_row = rf"{certain}(?:{between}{certain})*+\n"
+    cell = rf"(?>{quoted}|{bare})"
+    return _Grammar(
+        re.compile(rf"(?:{next_row})*+".encode()),
+        re.compile(next_row.encode()),
+        re.compile(rf"(?!\Z){cell}(?:{between}{cell})*+\n?".encode()),
+        re.compile(rf"(?:({quoted})|({bare})){between}"),
+    )
+
+
+def split_rows(data: bytes, delimiter: str, quoting: bool = True) -> Iterator[bytes]:
+    """Each row with its line end."""
+    return (match[0] for match in _grammar(delimiter, quoting).row.finditer(data))
+
+
+def split_cells(row: str, delimiter: str, quoting: bool = True) -> tuple[list[str], bool]:
+    """The cells, and whether one opens with a quote that does not enclose it."""
+    row = row.removesuffix("\n")
+    if '"' not in row and len(delimiter) == 1:
+        return row.split(delimiter), False
+    found = _grammar(delimiter, quoting).cell.findall(row + delimiter[0])
+    cells = [quoted[1:-1].replace('""', '"') if quoted else bare for quoted, bare in found]
+    return cells, quoting and any(bare.startswith('"') for _, bare in found)
+
+
+class Delimited(Parser, frozen=True, tag="Delimited"):
+    delimiter: str
+    header: tuple[str, ...]
+    titles: int = 0  # rows above the header, for the first section to report
+
+    quoting: ClassVar[bool] = True
+
+    def records(self, section: Section, notes: Counter[str]) -> Numbered:
+        if self.titles:
+            notes[messages.TITLE_ROW] += self.titles
+        number = 0
+        for row in split_rows(bytes(section.view), self.delimiter, self.quoting):
+            if (record := self._record(row, notes)) is not None:
+                yield number, record
+            number += row.count(b"\n")
+
+    def _record(self, row: bytes, notes: Counter[str]) -> Record | BadRecord | None:
+        if len(row) > self.max_size + 1:
+            return too_large(self.max_size)
+        try:
+            cells, stray_quote = split_cells(row.decode(), self.delimiter, self.quoting)
+        except UnicodeDecodeError as error:
+            return not_utf8(error)
+        if not "".join(cells).strip(" \t\x1a"):
+            return None
+        if row.strip() == b"```":  # a table pasted from Markdown; the opening fence counts as a title
+            notes[messages.CODE_FENCE] += 1
+            return None
+        if stray_quote and self.delimiter != "\t":  # TSV is often written with no quoting at all
+            return BadRecord("a quoted cell goes on after its closing quote", 'Write a quote inside a cell as ""')
+        width = len(self.header)
+        if len(cells) < width or any(cells[width:]):
+            return BadRecord(
+                f"the row has {len(cells)} {'cell' if len(cells) == 1 else 'cells'} and the header has {width}",
+                f"Put quotes around cells that hold {self.delimiter[0]!r} or a line break, or set --delimiter",
+            )
+        if width > 1 and cells[1] == self.header[1] and (cells[0].lstrip("\ufeff"), *cells[1:]) == self.header:
+            notes[messages.REPEATED_HEADER] += 1  # files joined with cat
+            return None
+        if self.delimiter == "\t" and row.find(b"\n", 0, -1) >= 0:
+            lines = [line for line in row.split(b"\n") if line]
+            if all(line.count(b"\t") == width - 1 for line in lines):
+                notes[messages.SWALLOWED_LINES] += 1
+        return dict(zip(self.header, cells, strict=False))
+
+
+class Unquoted(Delimited, frozen=True, tag="Unquoted"):
+    """With `quoting: false`, every line is a row and a quote is a character like any other."""
+
+    quoting = False
+
+
+def cut_rows(blocks: Blocks, parser: Delimited, url: str, line: int, unit_size: int) -> Iterator[Section]:
+    """Runs of rows that end with the row that crosses `unit_size`. `line` is the number of the first line."""
+    grammar = _grammar(parser.delimiter, parser.quoting)
+    buffer = bytearray()
+    wanted = unit_size
+    ended = False
+    while not ended or buffer:
+        while not ended and len(buffer) <= wanted:
+            block = next(blocks, None)
+            ended = block is None
+            buffer += block or (b"\n" if ended and buffer and not buffer.endswith(b"\n") else b"")
+        end = _end_of(grammar.rows, buffer, 0, buffer.rfind(b"\n", 0, unit_size) + 1)
+        stop = _end_of(grammar.next_row, buffer, end, buffer.rfind(b"\n") + 1)
+        if stop == end < len(buffer):
+            at = line + buffer.count(b"\n", 0, end)
+            if len(buffer) - end > parser.max_size + 1:
+                cause = f"line {at}: {too_large(parser.max_size).cause}, or a quote is never closed"
+                raise refusal(url, cause, f"Correct the row, or raise --max-record-size. {_NO_QUOTING}")
+            if ended:
+                cause = f"the quote that opens in the row at line {at} is never closed"
+                raise refusal(url, cause, f"Close it, or copy the file again if it is cut. {_NO_QUOTING}")
+            wanted = len(buffer) + min(len(buffer) - end, parser.max_size // 8)
+            continue
+        if stop:
+            run = bytes(memoryview(buffer)[:stop])
+            del buffer[:stop]
+            yield Section.of(Place(url, "line", line), parser, run)
+            line += run.count(b"\n")
+            parser, wanted = type(parser)(parser.max_size, parser.delimiter, parser.header), unit_size
+
+
+def _end_of(pattern: re.Pattern[bytes], buffer: bytearray, start: int, stop: int) -> int:
+    match = pattern.match(buffer, start, stop)
+    return match.end() if match else start

@@ -1,0 +1,159 @@
+import json
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import prebake
+from prebake.api import load_recipe
+from prebake.cli import main
+from prebake.dedupe import contamination
+from prebake.dedupe.contamination import ItemIndex
+from tests.support import GPT2, dataset_files, gpt2_ids, ids_of, sentences, write_jsonl
+
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
+QUESTION = "Naomi's café sold 1,250 pastries in April, and half as many in May. How many did the café sell altogether?"
+SHORT = "Name the longest river that flows through the whole of Portugal."
+CHINESE = "小明有五个苹果，他吃了两个以后又买了三个，现在他一共有多少个苹果？"
+SMALL = {"tokenizer": GPT2, "unit_size": "4kB", "packing": "none", "workers": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "item"),
+    [
+        (f"Exercise 4. {QUESTION} Answer: 1875", 0),
+        (QUESTION.upper().replace(" ", "\n  "), 0),
+        ("naomis cafe sold 1250 pastries in april and half as many in may", 0),
+        ("…ＳＯＬＤ 1 250 pastries—in April,and half-as-many in May; how many did", 0),
+        (f"Quiz: {SHORT.lower()}", 1),
+        (f"题目 {CHINESE[3:22].replace('，', ' ')}", 2),
+        ("sold 1,250 pastries in April, and half as many in June. How many did the café sell altogether?", None),
+        ("Name the longest river that flows through the whole of Spain.", None),
+        ("What is 2 + 2? Yes. 1 2 3 4 5 6 7 8 9 10 11 12 13 14", None),
+    ],
+)
+def test_only_the_words_count(text, item):
+    index = ItemIndex([QUESTION, SHORT, CHINESE, "What is 2 + 2?", "Yes", "1 2 3 4 5 6 7 8 9 10 11 12 13 14", ""])
+    assert index.unused == [3, 4, 5, 6]
+    assert index.search(["Something before.", text]) == ({} if item is None else {1: item})
+
+
+def test_the_frame_of_a_test_is_no_item():
+    frame = "The following are multiple choice questions with answers about the natural history of the oceans. "
+    index = ItemIndex([f"{frame}Which animal is number {number} of all?" for number in range(100, 130)])
+    assert index.search([frame + "Which plant?", f"{frame}Which animal is number 117 of all?"]) == {1: 17}
+
+
+PHRASES = st.lists(st.lists(st.sampled_from(["alpha", "brine"]), max_size=22), min_size=1, max_size=4)
+
+
+@settings(max_examples=40)
+@given(PHRASES, PHRASES, st.integers(8, 200))
+def test_the_search_equals_one_over_sets_of_words(items, others, block):
+    documents = [*others, *(other[:3] + item[1:] for other in others for item in items)]
+    runs = [" ".join(item[n : n + 13]) for item in items if len(item) >= 8 for n in range(max(1, len(item) - 12))]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(contamination, "_BLOCK", block)
+        found = ItemIndex(list(map(" ".join, items))).search(list(map(" ".join, documents)))
+    assert sorted(found) == [n for n, words in enumerate(documents) if any(run in " ".join(words) for run in runs)]
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    """With the texts that hold no item."""
+    texts = sentences(150, longest=12)
+    clean = list(texts)
+    for place, text in ((7, QUESTION.lower()), (90, f"See: {SHORT}"), (91, QUESTION)):
+        texts.insert(place, text)
+    write_jsonl(tmp_path / "train.jsonl", texts)
+    write_jsonl(tmp_path / "math.jsonl", [{"question": "Why?", "answer": 1}, {"question": QUESTION, "answer": 2}])
+    write_jsonl(tmp_path / "chat.jsonl", [{"messages": [{"role": "user", "content": SHORT}]}])
+    (tmp_path / "other.csv").write_text(f"id,ask\n1,{CHINESE}\n")
+    sets = "[math.jsonl, chat.jsonl, {name: zh, paths: [other.csv], text: ask}]"
+    (tmp_path / "r.yaml").write_text(f"{{decontaminate: {sets}, sources: [{{paths: [train.jsonl]}}]}}")
+    return tmp_path / "r.yaml", clean
+
+
+def test_documents_that_hold_an_item_go_and_nothing_is_tokenized_again(recipe, tmp_path, capsys):
+    (path, clean), out = recipe, tmp_path / "out"
+    prebake.prepare(path, out, decontaminate=[], **SMALL)
+    before = dataset_files(out / "companions"), [p.stat().st_ino for p in sorted(out.glob("companions/*"))]
+    data = prebake.prepare(path, out, **SMALL)
+    assert (dataset_files(out / "companions"), [p.stat().st_ino for p in sorted(out.glob("companions/*"))]) == before
+    assert ids_of(data.documents()) == gpt2_ids(clean)
+    assert data.info()["sources"]["data"]["skips"] == {
+        "holds an item of math.jsonl": 2,
+        "holds an item of chat.jsonl": 1,
+    }
+    said = capsys.readouterr().err
+    assert '"math.jsonl": 2 items, of which 1 is too short' in said and '"zh": 1 item; no train document' in said
+    assert main(["show", str(out), "--dropped", "--json"]) == 0
+    drops = [(drop["origin"]["line"], drop["match"]["origin"]) for drop in json.loads(capsys.readouterr().out)]
+    assert drops == [(8, "math.jsonl, line 2"), (91, "chat.jsonl, line 1"), (92, "math.jsonl, line 2")]
+
+    write_jsonl(tmp_path / "math.jsonl", [{"question": "Why?"}])
+    assert len(prebake.prepare(path, out, **SMALL).documents()) == len(clean) + 2
+
+
+def test_a_stream_and_a_follower_decontaminate(recipe, tmp_path):
+    path, clean = recipe
+    streamed = prebake.stream(path, tmp_path / "cache", **SMALL)
+    rows = [row["input_ids"].tolist() for row in streamed]
+    assert sorted(rows) == sorted(gpt2_ids(clean))
+    assert streamed.info()["sources"]["data"]["skips"]["holds an item of math.jsonl"] == 2
+    prebake.prepare(path, tmp_path / "out", **SMALL)
+    assert [row["input_ids"].tolist() for row in prebake.follow(tmp_path / "out")] == rows
+
+
+def test_mistakes_are_named(tmp_path):
+    rng = random.Random(0)
+    path = write_jsonl(tmp_path / "d.jsonl", [" ".join(f"w{rng.random()}" for _ in range(20)) for _ in range(5)])
+    odd = write_jsonl(tmp_path / "odd.jsonl", [{"ask": "Why?"}])
+    for sets, message in (
+        (odd, "odd.jsonl, line 1: cannot tell which column"),
+        (path, "Every train document is dropped"),
+    ):
+        with pytest.raises(prebake.DataError, match=message):
+            prebake.prepare(path, tmp_path / "out", decontaminate=sets, **SMALL)
+
+
+def test_test_sets_with_one_file_name_are_counted_apart(tmp_path):
+    texts = [" ".join(f"word{n}x{k}" for k in range(20)) for n in range(4)]
+    for name, own in (("math", texts[:1]), ("code", texts[1:3])):
+        (tmp_path / name).mkdir()
+        write_jsonl(tmp_path / name / "test.jsonl", own)
+    sets = [tmp_path / "math/test.jsonl", tmp_path / "code/test.jsonl"]
+    data = prebake.prepare(write_jsonl(tmp_path / "d.jsonl", texts), tmp_path / "out", decontaminate=sets, **SMALL)
+    skips = {"holds an item of math/test.jsonl": 1, "holds an item of code/test.jsonl": 2}
+    assert data.info()["sources"]["data"]["skips"] == skips
+
+    sets = [{"dataset": "a/b", "config": "x"}, {"dataset": "a/b", "config": "y"}, {"dataset": "a/c"}]
+    recipe = load_recipe([str(tmp_path / "d.jsonl")], {"tokenizer": GPT2, "decontaminate": sets})
+    assert [test_set.name for test_set in recipe.decontaminate] == ["a/b x", "a/b y", "a/c"]
+
+
+def test_records_are_no_test_set(tmp_path):
+    for sets in (iter([{"question": "Why?"}]), [{"records": [{"question": "Why?"}]}]):
+        with pytest.raises(prebake.UsageError, match="Save the items to a file"):
+            prebake.prepare(tmp_path / "d.jsonl", tmp_path / "out", decontaminate=sets, **SMALL)
+
+
+def test_showing_a_recipe_says_that_nothing_is_dropped_yet(recipe, capsys, caplog):
+    assert main(["show", str(recipe[0]), "--tokenizer", GPT2, "-n", "1"]) == 0
+    assert "shown before dedupe and decontaminate" in capsys.readouterr().err + caplog.text
+
+
+@pytest.mark.parametrize("allow_changes", [False, True])
+def test_a_stream_does_not_resume_under_other_test_sets(recipe, tmp_path, allow_changes):
+    from prebake.torch import Loader
+
+    def loader(cache, test_sets):
+        return Loader(prebake.stream(tmp_path / "train.jsonl", tmp_path / cache, decontaminate=test_sets, **SMALL), 1)
+
+    plain, screened = loader("a", []), loader("b", [tmp_path / "math.jsonl"])
+    for one, other in ((plain, screened), (screened, plain)):
+        one.load_state_dict(one.state_dict(), allow_changes=allow_changes)
+        with pytest.raises(prebake.UsageError, match="test sets"):
+            other.load_state_dict(one.state_dict(), allow_changes=allow_changes)

@@ -1,0 +1,300 @@
+"""Deduplication, against exact Jaccard similarity and against plain sets of texts."""
+
+import json
+import random
+import shutil
+from collections import Counter
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import prebake
+from prebake.cli import main
+from prebake.dedupe import census, disk_sort, duplicates, minhash
+from prebake.dedupe.signing import sign_shard
+from prebake.loading.dataset import stored_of
+from prebake.store.drops import kept_documents
+from prebake.store.folder import Folder
+from prebake.torch import Loader
+from tests.support import GPT2, ROOT, SMOL, dataset_files, gpt2_ids, ids_of, write_jsonl
+
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
+WORDS = sorted({word for word in (ROOT / "LICENSE").read_text().lower().split() if word.isalpha()})
+SMALL = {"tokenizer": GPT2, "unit_size": "8kB", "seq_len": 64, "workers": 1}
+
+
+def prose(rng, words):
+    return " ".join(rng.choices(WORDS, k=words))
+
+
+def edited(rng, text, edits):
+    words = text.split()
+    for _ in range(edits):
+        words[rng.choice([0, -1, rng.randrange(len(words))])] = rng.choice(WORDS)
+    return " ".join(words)
+
+
+def jaccard(one, other):
+    first, second = ({tuple(ids[n : n + 5]) for n in range(len(ids) - 4)} for ids in (one, other))
+    return len(first & second) / len(first | second)
+
+
+def in_process(folder):
+    return lambda function, calls: (function(folder, *call) for call in calls)
+
+
+@pytest.fixture
+def dropped(capsys):
+    def call(out):
+        capsys.readouterr()
+        assert main(["show", str(out), "--dropped", "--json", "-n", "100000"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def repeating(tmp_path_factory):
+    """A recipe whose two sources and validation file share texts, and the texts of each."""
+    folder, rng = tmp_path_factory.mktemp("repeating"), random.Random(0)
+    pool = [prose(rng, rng.randint(1, 40)) for _ in range(250)]
+    texts = {"dev": pool[:20], "web": [*rng.choices(pool, k=300), *[pool[30]] * 200], "books": rng.choices(pool, k=200)}
+    paths = {name: [str(write_jsonl(folder / f"{name}.jsonl", own))] for name, own in texts.items()}
+    sources = [{"name": "web", "paths": paths["web"]}, {"name": "books", "paths": paths["books"]}]
+    sources[1]["validation_paths"] = paths["dev"]
+    return {"sources": sources}, texts
+
+
+@pytest.fixture(scope="module")
+def plain(repeating, tmp_path_factory):
+    prebake.prepare(repeating[0], out := tmp_path_factory.mktemp("plain"), **SMALL)
+    return out
+
+
+@pytest.fixture(scope="module")
+def exact(repeating, plain, tmp_path_factory):
+    out = shutil.copytree(plain, tmp_path_factory.mktemp("exact") / "out")
+    prebake.prepare(repeating[0], out, dedupe="exact", **SMALL)
+    return out
+
+
+def first_copies(texts):
+    seen = set(texts["dev"])
+    return {name: [t for t in texts[name] if not (t in seen or seen.add(t))] for name in ("web", "books")}
+
+
+def test_every_dataset_counts_its_repeats(repeating, plain, tmp_path):
+    texts, info = repeating[1], prebake.open(plain).info()
+    train = texts["web"] + texts["books"]
+    assert info["sources"]["web"]["duplicates"] == len(texts["web"]) - len(set(texts["web"]))
+    assert sum(source["duplicates"] for source in info["sources"].values()) == len(train) - len(set(train))
+    for name in ("web", "books"):
+        assert info["sources"][name]["also_held_out"] == sum(text in texts["dev"] for text in texts[name])
+    later = next(n for n, text in enumerate(texts["web"]) if text in texts["web"][:n])
+    example = f"web.jsonl, line {later + 1} repeats web.jsonl, line {texts['web'].index(texts['web'][later]) + 1}"
+    assert main(["report", str(plain), "-o", str(tmp_path / "report.html")]) == 0
+    assert example in " ".join(info["warnings"]) and example in (tmp_path / "report.html").read_text()
+    assert json.loads((plain / "manifest.json").read_text())["prebake_format"] == 1
+
+
+def test_large_data_is_estimated_from_a_sample(repeating, plain, monkeypatch):
+    monkeypatch.setattr(census, "SAMPLE", 360)
+    monkeypatch.setattr(census, "BATCH_DOCUMENTS", 100)
+    data, train = stored_of(prebake.open(plain)), repeating[1]["web"] + repeating[1]["books"]
+    counted = census.count_repeats(data.folder, data.manifest.sources, in_process(data.folder))
+    assert all(repeats.estimated for repeats in counted)
+    assert sum(repeats.duplicates for repeats in counted) == pytest.approx(len(train) - len(set(train)), rel=0.1)
+
+
+def test_the_first_copy_stays_and_everything_follows(repeating, plain, exact, tmp_path):
+    kept, data = first_copies(repeating[1]), prebake.open(exact)
+    expected = gpt2_ids(kept["web"] + kept["books"])
+    assert dataset_files(exact / "shards") == dataset_files(plain / "shards")
+    assert ids_of(data.documents()) == expected and ids_of(data.documents()[5:90:7]) == expected[5:90:7]
+    assert ids_of(data.documents(split="validation")) == gpt2_ids(repeating[1]["dev"])
+    for rows in (data.rows(), data.rows(seq_len=100, packing="concat")):
+        assert Counter(n for row in rows for n in row["input_ids"].tolist()) == Counter(
+            np.concatenate(expected).tolist()
+        )
+    info = data.info()
+    assert (info["documents"], info["tokens"]) == (len(expected), sum(map(len, expected)))
+    leaked = sum(text in repeating[1]["dev"] for text in repeating[1]["web"])
+    assert info["sources"]["web"]["skips"] == {
+        "matches a held-out document": leaked,
+        "duplicate": 500 - leaked - len(kept["web"]),
+    }
+    assert main(["export", str(exact), "--to", "parquet", "-o", str(tmp_path / "export")]) == 0
+    assert pq.read_table(next(tmp_path.glob("export/*.parquet")))["input_ids"].to_pylist() == expected
+    assert main(["verify", str(exact), "--retokenize", "--workers", "1"]) == 0
+    assert json.loads((exact / "manifest.json").read_text())["prebake_format"] == 2
+    with pytest.raises(prebake.UsageError):
+        Loader(data.rows(), 2).load_state_dict(Loader(prebake.open(plain).rows(), 2).state_dict())
+
+
+def test_each_drop_is_listed_with_its_match(repeating, exact, dropped, tmp_path, capsys):
+    texts, drops = repeating[1], dropped(exact)
+    assert len(drops) == 700 - sum(map(len, first_copies(texts).values()))
+    for drop in drops:
+        one, other = (
+            texts[o["file"].rpartition("/")[2][:-6]][o["line"] - 1] for o in (drop["origin"], drop["match"]["origin"])
+        )
+        assert one == other == drop["text"].removesuffix("<|endoftext|>")
+        assert (drop["reason"] == "matches a held-out document") == (one in texts["dev"])
+    assert main(["show", str(exact), "--dropped", "-n", "1"]) == 0
+    assert any(line.count(drops[0]["text"][:12]) == 2 for line in capsys.readouterr().out.splitlines())
+    assert main(["report", str(exact), "-o", str(tmp_path / "report.html")]) == 0
+    assert f"line {drops[0]['match']['origin']['line']}" in (tmp_path / "report.html").read_text()
+
+
+def pieces_of(out):
+    data = stored_of(prebake.open(out))
+    places = [(n, *placed) for n, source in enumerate(data.manifest.sources) for placed in enumerate(source.shards)]
+    return [
+        duplicates.Piece(source, position, split, shard, sign_shard(data.folder, None, shard, True))
+        for split in ("validation", "train")
+        for source, position, shard in places
+        if shard.counts(split).documents
+    ]
+
+
+def test_many_small_partitions_and_a_kill_change_nothing(plain, exact, tmp_path, monkeypatch):
+    monkeypatch.setattr(duplicates, "BATCH_DOCUMENTS", 1)
+    monkeypatch.setattr(duplicates, "_PARTITION_KEYS", 40)
+    monkeypatch.setattr(disk_sort, "FAN", 3)
+    out = shutil.copytree(plain, tmp_path / "out")
+    folder, pieces, calls = Folder(str(out)), pieces_of(out), []
+
+    def dying(function, arguments):
+        for call in arguments:
+            calls.append(call)
+            if len(calls) == 40:
+                raise KeyboardInterrupt
+            yield function(folder, *call)
+
+    with pytest.raises(KeyboardInterrupt):
+        duplicates.drop_duplicates(folder, pieces, None, dying)
+    written = {path: path.stat().st_ino for path in out.glob(".prebake/matching/*/keys-*")}
+
+    def checking(function, arguments):
+        assert written and all(path.stat().st_ino == inode for path, inode in written.items())
+        return in_process(folder)(function, arguments)
+
+    shards, expected = duplicates.drop_duplicates(folder, pieces, None, checking), stored_of(prebake.open(exact))
+    wanted = [s for source in expected.manifest.sources for s in source.shards if s.train.documents]
+    assert [kept_documents(folder, s, "train").tolist() for s in shards] == [
+        kept_documents(expected.folder, s, "train").tolist() for s in wanted
+    ]
+    assert not list(out.glob(".prebake/matching/*/*"))
+
+
+def test_near_copies_are_found_as_exact_jaccard_says(tmp_path, dropped):
+    rng = random.Random(1)
+    originals = [prose(rng, rng.choice([15, 25, 60, 300, 900])) for _ in range(400)]
+    texts = originals + [edited(rng, text, rng.randint(1, 2 + len(text) // 120)) for text in originals]
+    ids, path = gpt2_ids(texts), write_jsonl(tmp_path / "d.jsonl", texts)
+    alike = {number + 400: jaccard(ids[number], ids[number + 400]) for number in range(400)}
+    for threshold, sure, wrong in ((0.8, 0.9, 0.6), (0.5, 0.65, 0.3)):
+        prebake.prepare(
+            path, tmp_path / "out", **{**SMALL, "unit_size": "200kB"}, dedupe="near", dedupe_threshold=threshold
+        )
+        drops = {drop["origin"]["line"] - 1: drop["match"]["origin"]["line"] - 1 for drop in dropped(tmp_path / "out")}
+        close = [number for number, value in alike.items() if value >= sure]
+        assert len(close) > 60 and sum(number in drops for number in close) >= 0.98 * len(close)
+        assert all(earlier == later - 400 and alike[later] >= wrong for later, earlier in drops.items())
+
+
+def test_adding_a_file_signs_only_its_shards(tmp_path):
+    rng = random.Random(2)
+    write_jsonl(tmp_path / "in/a.jsonl", texts := [prose(rng, 30) for _ in range(100)])
+    prebake.prepare(tmp_path / "in", tmp_path / "out", dedupe="near", **SMALL)
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/.prebake/signatures/*")}
+    write_jsonl(tmp_path / "in/b.jsonl", [*texts[:9], new := prose(rng, 30)])
+    data = prebake.prepare(tmp_path / "in", tmp_path / "out", dedupe="near", **SMALL)
+    after = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/.prebake/signatures/*")}
+    assert before.items() < after.items() and len(after) == len(before) + 1
+    assert ids_of(data.documents()) == gpt2_ids([*texts, new])
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        None,
+        "{% for m in messages %}{{ {'user': '[INST] ', 'assistant': ' [/INST] '}.get(m.role, '') "
+        "+ m.content + (eos_token if m.role == 'assistant' else '\n') }}{% endfor %}",
+    ],
+)
+def test_chats_are_not_alike_for_their_frame(tmp_path, template):
+    rng = random.Random(3)
+    systems = [[{"role": "system", "content": "Régle: " + prose(rng, 200)}], []]
+
+    def chat(system, question, answer):
+        return {"messages": [*system, {"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
+
+    turns = [(prose(rng, 3), rng.choice(["Yes", "No"])) for _ in range(40)]
+    chats = [*(chat(systems[n % 2], *turn) for n, turn in enumerate(turns)), chat(systems[1], *turns[0])]
+    data = prebake.prepare(chats, tmp_path, tokenizer=SMOL, chat_template=template, dedupe="near", workers=1)
+    assert [document.origin.line for document in data.documents()] == list(range(1, 41))
+
+
+def test_a_borrowed_source_keeps_its_drops_and_joins_the_search(repeating, exact, tmp_path, dropped):
+    kept = first_copies(repeating[1])["web"]
+    own = write_jsonl(tmp_path / "own.jsonl", [kept[3], "Something else."])
+    sources = [{"name": "own", "paths": [own]}, {"name": "lent", "prepared": str(exact), "source": "web"}]
+    data = prebake.prepare({"sources": sources}, tmp_path / "out", dedupe="exact", **SMALL)
+    assert ids_of(data.documents("lent")) == gpt2_ids(kept[:3] + kept[4:])
+    assert [drop["match"]["origin"]["source"] for drop in dropped(tmp_path / "out") if drop["match"]] == ["own"]
+
+
+def test_a_stream_and_a_follower_say_that_they_cannot(repeating, exact, tmp_path):
+    with pytest.raises(prebake.UsageError, match="cannot deduplicate"):
+        prebake.stream(repeating[0], tmp_path, dedupe="exact", **SMALL)
+    with pytest.raises(prebake.UsageError, match="cannot deduplicate"):
+        prebake.follow(exact)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.lists(st.integers(0, 5), min_size=1, max_size=30), min_size=1, max_size=8), st.integers(1, 40))
+def test_a_signature_depends_on_its_document_alone(documents, block):
+    alone = [minhash.sign(np.array(ids), np.array([0, len(ids)]))[0].tolist() for ids in documents]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(minhash, "_BLOCK", block)
+        assert minhash.sign(np.concatenate(documents), np.cumsum([0, *map(len, documents)])).tolist() == alone
+
+
+def test_a_run_that_turns_dedupe_on_ends_its_pass_and_then_follows_the_lists(repeating, plain, exact, capsys, caplog):
+    before = Loader(prebake.open(plain).rows(packing="none", epochs=2), 1)
+    batches = iter(before)
+    seen = [next(batches).tokens for _ in range(100)]
+    after = Loader(prebake.open(exact).rows(packing="none", epochs=2), 1)
+    after.load_state_dict(before.state_dict(), allow_changes=True)
+    assert "drops other documents, from the next pass on" in capsys.readouterr().err + caplog.text
+    passes = [prebake.open(out).info()["tokens"] for out in (plain, exact)]
+    assert sum(seen) + sum(batch.tokens for batch in after) == sum(passes)
+
+
+def test_pairs_are_dropped_whole_and_not_for_their_system_prompt(tmp_path):
+    rng = random.Random(4)
+    system = {"role": "system", "content": prose(rng, 200)}
+
+    def pair(question, good, bad):
+        sides = {"chosen": good, "rejected": bad}
+        replies = {side: [{"role": "assistant", "content": text}] for side, text in sides.items()}
+        return {"prompt": [system, {"role": "user", "content": question}], **replies}
+
+    pairs = [pair(prose(rng, 4), prose(rng, 2), "No") for _ in range(20)]
+    data = prebake.prepare([pairs[3], *pairs], tmp_path, tokenizer=SMOL, dedupe="near", workers=1)
+    assert [document.origin.line for document in data.documents()] == [1, 2, 3, 4, *range(6, 22)]
+    assert len(data.rows()) == 20
+
+
+def test_a_source_of_nothing_but_duplicates_is_not_called_too_long(tmp_path):
+    paths = {name: write_jsonl(tmp_path / f"{name}.jsonl", ["The tide is out."]) for name in ("first", "copy")}
+    recipe = {"sources": [{"name": name, "paths": [path]} for name, path in paths.items()]}
+    data = prebake.prepare(recipe, tmp_path / "out", dedupe="exact", **SMALL)
+    with pytest.raises(prebake.DataError, match=r'(?s)"copy" is empty.*dedupe or decontaminate dropped all'):
+        data.rows()
+    assert len(data.rows(weights={"first": 1, "copy": 0})) == 1

@@ -1,0 +1,93 @@
+"""Datasets made without a tokenizer. Every token has an id of its own, so a test can tell where it went."""
+
+import random
+from typing import NamedTuple
+
+import numpy as np
+
+from prebake.documents import DocumentBatch
+from prebake.identity import layout_key
+from prebake.loading.dataset import Dataset
+from prebake.recipe.schema import SPLITS, RowSettings
+from prebake.store.folder import MANIFEST, Folder
+from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, encode_manifest
+from prebake.store.pages import group_pages, pack_page
+from prebake.store.shard import Shard, serialize_shard, shard_path, split_counts
+
+PAD = 0
+SOURCE_IDS = 10**7  # source number n has the ids above n times this
+
+
+class Made(NamedTuple):
+    """A source. With `prompt`, it is for fine-tuning, and so many tokens of each document are untrained."""
+
+    lengths: list
+    per_shard: int = 50
+    prompt: int | None = None
+    weight: float | None = None
+    held_out: int = 0  # the last documents of each shard
+
+
+def lengths(count, longest=40, seed=0):
+    rng = random.Random(seed)
+    return [rng.randint(1, longest) for _ in range(count)]
+
+
+def make(root, sources, **row_settings):
+    sources = sources if isinstance(sources, dict) else {"data": sources}
+    settings = RowSettings(**{"seq_len": 16, **row_settings})
+    entries = [_source(str(root), number, *item, settings) for number, item in enumerate(sources.items())]
+    tokenizer = TokenizerEntry(name="made", folder="", files={}, vocab_size=2**31, end_id=PAD, pad_id=PAD)
+    root.mkdir(exist_ok=True)
+    manifest = Manifest(tokenizer=tokenizer, rows=settings, recipe={}, sources=entries)
+    (root / MANIFEST).write_bytes(encode_manifest(manifest))
+    return Dataset(root)
+
+
+def write_shard(root, path, *, tokens, offsets, mask, train_documents, replace=False):
+    documents = DocumentBatch(tokens, offsets, mask)
+    stored = serialize_shard(documents, train_documents, 2 ** (8 * tokens.itemsize)).write(
+        str(root), path, replace=replace
+    )
+    return Shard(path, stored.size, stored.checksum, *split_counts(documents, train_documents))
+
+
+def _source(root, number, name, made, settings):
+    shards, first, tuning = [], number * SOURCE_IDS + 1, made.prompt is not None
+    for start in range(0, len(made.lengths), made.per_shard):
+        sizes = made.lengths[start : start + made.per_shard]
+        shard = write_shard(
+            root,
+            shard_path(f"{name}-{first}-{abs(hash((*sizes, made.prompt or 0, made.held_out)))}"),
+            tokens=np.arange(first, first + sum(sizes), dtype=np.uint32),
+            offsets=np.cumsum([0, *sizes]),
+            mask=np.concatenate([np.arange(size) >= made.prompt for size in sizes]) if tuning else None,
+            train_documents=max(0, len(sizes) - made.held_out),
+        )
+        shards.append(shard)
+        first += sum(sizes)
+    layouts = {
+        layout_key(settings, split): [
+            pack_page(Folder(root), root, page, split, settings, tuning)
+            for page in group_pages(shards, split, settings)
+        ]
+        for split in SPLITS
+    }
+    return SourceEntry(
+        name=name,
+        kind="text",
+        fine_tuning=tuning,
+        weight=made.weight,
+        skips={},
+        notes={},
+        shards=shards,
+        layouts=layouts,
+    )
+
+
+def ids(rows):
+    return [row["input_ids"].tolist() for row in rows]
+
+
+def flat(rows, key="input_ids"):
+    return [value for row in rows for value in row[key].tolist()]
