@@ -48,7 +48,7 @@ SIGNATURES = {
     "Rows.info": "(global_batch_size=None)",
     "torch.Loader": (
         "(rows, global_batch_size, micro_batch_size=None, rank=None, world_size=None, *, drop_last=None, "
-        "flatten=False, prefetch=8, pin_memory=True, shift_labels=False, model=None, probe=True)"
+        "flatten=False, prefetch=8, pin_memory=True, shift_labels=False, model=None, probe=True, mesh=None)"
     ),
     "torch.Loader.state_dict": "()",
     "torch.Loader.load_state_dict": "(state, *, allow_changes=False)",

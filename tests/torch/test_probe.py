@@ -86,6 +86,22 @@ def test_models_like_those_of_unsloth_get_batches_that_are_exact(data, call):
     assert call(model, batch)["loss"].item() == loss_alone(model, data)
 
 
+class Plain(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = tiny("llama").eval()
+
+    def forward(self, input_ids, position_ids, use_cache, labels=None):
+        return self.inner(input_ids, position_ids=position_ids, use_cache=use_cache, labels=labels)
+
+
+def test_a_model_that_takes_no_boundaries_gets_none_under_any_wrapper(data):
+    model, rows = Plain(), data.rows()
+    for wrapped, probe in ((model, False), (torch.compile(model, backend="eager"), False), (Wrapped(model), True)):
+        [batch] = Loader(rows, len(rows), model=wrapped, probe=probe)
+        assert model(**batch).loss.item() == loss_alone(model.inner, data)
+
+
 def stretching(model, batch):
     return model(**batch | {"input_ids": batch["input_ids"].roll(1, 1)})
 

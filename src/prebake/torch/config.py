@@ -2,6 +2,15 @@
 
 from typing import Any
 
+_PASSING_WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "deepspeed")
+
+
+def unwrapped(model: Any) -> Any:
+    """A model without the wrappers that pass a batch on as it is."""
+    while type(model).__module__.startswith(_PASSING_WRAPPERS):
+        model = next(model.children())
+    return model
+
 
 def real_model(model: Any) -> Any:
     """The outermost module with a model's config. A wrapper may have its own config, as DeepSpeed's engine does."""

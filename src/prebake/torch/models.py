@@ -12,7 +12,7 @@ from prebake.loading.warnings import show_once
 from prebake.recipe.schema import RowSettings
 from prebake.tokenizer.models import has_position_grids, is_recurrent
 from prebake.torch.batch import BatchFormat
-from prebake.torch.config import config_of, text_config_of, uses_flash_attention
+from prebake.torch.config import config_of, text_config_of, unwrapped, uses_flash_attention
 from prebake.torch.images import ImageFields
 from prebake.torch.probe import UNPACKED, check_documents_apart
 from prebake.torch.vocabulary import check_model
@@ -60,7 +60,7 @@ def has_router_loss(model: Any) -> bool:
 def packed_format(order: RowOrder, model: Any, flatten: bool) -> BatchFormat:
     """The format in which this model takes packed rows. Flash attention and recurrent kernels get one flat row."""
     recurrent, images = is_recurrent(_settings_of(model)), image_fields(order)
-    parameters = inspect.signature(model.forward).parameters.values()
+    parameters = inspect.signature(unwrapped(model).forward).parameters.values()
     takes_more = any(each.kind is each.VAR_KEYWORD or each.name == "cu_seq_lens_q" for each in parameters)
     return BatchFormat(
         None if flatten or recurrent or uses_flash_attention(model) else order.settings.seq_len,
@@ -72,10 +72,12 @@ def packed_format(order: RowOrder, model: Any, flatten: bool) -> BatchFormat:
 
 
 def proven_format(order: RowOrder, model: Any, wanted: BatchFormat, rows: int, device: Any = None) -> BatchFormat:
-    """The wanted format, or else the flat one: some models find documents only in a batch of one row."""
+    """The wanted format, or else one that passes: some models take no boundaries, or only a single row."""
     try:
         check_documents_apart(order, model, wanted, rows, device)
     except UsageError as refusal:
+        if wanted.boundaries and not wanted.seq_idx and "cu_seq_lens" in str(refusal.__cause__):
+            return proven_format(order, model, replace(wanted, boundaries=False), rows, device)
         if not wanted.width or rows == 1:
             raise
         try:
@@ -89,8 +91,7 @@ def _without_model(order: RowOrder, flatten: bool, rows: int, probe: bool, aloud
     """A format that is right under every kind of attention, unless the tokenizer belongs to a model that needs more."""
     images = image_fields(order)
     grids = bool(images and images.processor.has_grids)
-    # Gemma 3's positions must count along the row, so flash attention finds no boundary in them.
-    kind = "gemma3" if images and images.processor.family == "Gemma3Processor" else order.tokenizer.leaky_model
+    kind = order.tokenizer.leaky_model
     if probe and kind and not (grids and kind.endswith("_vl")):
         raise UsageError(
             f"The tokenizer {order.tokenizer.name} belongs to a model of type {kind!r}, whose packed documents would "
@@ -101,7 +102,8 @@ def _without_model(order: RowOrder, flatten: bool, rows: int, probe: bool, aloud
         family = images.processor.family
         show_once(order.folder.url, [f"Batches for a {family} are untested. Pass model=, to have them checked."])
     # Batches with images carry no boundaries, and flash attention finds them by position only in a single row.
-    flat = flatten or (images and rows > 1)
+    # It does not run Gemma 3's images at all.
+    flat = flatten or (images and rows > 1 and images.processor.family != "Gemma3Processor")
     return BatchFormat(None if flat else order.settings.seq_len, not images, position_grids=grids, images=images)
 
 

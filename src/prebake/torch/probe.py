@@ -13,11 +13,10 @@ from prebake.errors import UsageError
 from prebake.loading.order import RowOrder
 from prebake.order.arrays import offsets_of
 from prebake.torch.batch import Batch, BatchFormat
-from prebake.torch.config import embeddings_of, real_model, uses_flash_attention
+from prebake.torch.config import embeddings_of, real_model, unwrapped, uses_flash_attention
 
 UNPACKED = 'Read the rows with packing="none", or with packing="concat" and attend_across=True.'
 _NO_PROBE = "To go on without this check, pass probe=False."
-_PASSING_WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "deepspeed")  # they change nothing about a batch
 _LARGEST_KEPT_BUFFER = 2**20  # elements; larger ones are masks or quantized weights, which no forward pass changes
 _HALF = (torch.bfloat16, torch.float16)
 
@@ -60,8 +59,7 @@ class _Probe:
     """Runs small documents through a model, and gives its output for the first and the last tokens of each."""
 
     def __init__(self, order: RowOrder, model: Any, batches: BatchFormat, device: Any) -> None:
-        while type(model).__module__.startswith(_PASSING_WRAPPERS):  # their forward may wait for the other ranks
-            model = next(model.children())
+        model = unwrapped(model)  # a wrapper's forward may wait for the other ranks
         self._model, self._batches, self._pad_id = model, batches, order.tokenizer.pad_id
         self.name = type(real_model(model)).__name__
         self.device = torch.device(device or next(model.parameters(), torch.empty(0)).device)
