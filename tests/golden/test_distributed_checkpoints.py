@@ -1,0 +1,24 @@
+"""Loaders that release 0.2 saved with torch.distributed.checkpoint, which loads only the keys of a fresh state."""
+
+import json
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import torch.distributed.checkpoint as dcp
+
+import prebake
+
+RECORDED = Path(__file__).parent / "recorded"
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("case", ["mix", "parquet"], ids=["with weights", "without"])
+def test_a_plain_checkpoint_goes_on_at_its_step(case):
+    folder = RECORDED / "distributed" / case
+    loader = prebake.torch.Loader(prebake.open(RECORDED / case / "dataset").rows(), 2)
+    dcp.load({"loader": loader}, checkpoint_id=folder)
+    assert loader.step == 3
+    assert [batch["input_ids"].tolist() for batch in islice(loader, 2)] == json.loads(
+        (folder / "next.json").read_text()
+    )
