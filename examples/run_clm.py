@@ -131,6 +131,19 @@ def at_most(count, read):
     return read(num_rows=count) if count and count < len(rows) else rows
 
 
+def rows_of_run(epoch_rows, args):
+    """max_train_samples counts the rows of an epoch, but num_rows those of the run, which is then one long epoch."""
+    if not epoch_rows or args.max_steps > 0:
+        return None
+    steps = math.ceil(epoch_rows / (args.train_batch_size * args.gradient_accumulation_steps * args.world_size))
+    for name in ("eval", "save", "logging"):
+        if (strategy := getattr(args, f"{name}_strategy")) == "epoch":
+            setattr(args, f"{name}_strategy", type(strategy)("steps"))
+            setattr(args, f"{name}_steps", steps)
+    epochs, args.num_train_epochs = args.num_train_epochs, 1
+    return math.ceil(epoch_rows * epochs)
+
+
 def load_rows(options, args, tokenizer, positions):
     """The train rows, and the validation rows if there is to be an evaluation."""
     folder = Path(options.prebake_dir or Path(args.output_dir, "_prebake"))
@@ -158,10 +171,12 @@ def load_rows(options, args, tokenizer, positions):
     recipe |= {"sources": [source], "validation": 0 if validation else options.validation_split_percentage / 100}
     if options.streaming:
         read = partial(prebake.stream, recipe, folder / "train", workers=workers)
-        train = read(num_rows=options.max_train_samples)
+        train = read(num_rows=rows_of_run(options.max_train_samples, args))
     else:
         read = prebake.prepare(recipe, folder / "train", workers=workers).rows
-        train = at_most(options.max_train_samples, read)
+        train, count = read(), options.max_train_samples
+        if count and count < len(train):
+            train = read(num_rows=rows_of_run(count, args))
     if not args.do_eval:
         return train, None
     return train, at_most(options.max_eval_samples, validation or partial(read, split="validation"))

@@ -71,8 +71,9 @@ def build(trainer_class, name, **kwargs):
     return trainer_class(model=model(name), processing_class=tokenizer(), **reference, **kwargs)
 
 
-def ours(name, data, output, validation=None, **settings):
-    kwargs = prebake.hf.trainer_kwargs(data, config(name, output, **settings), validation=validation)
+def ours(name, data, output, validation=None, allow_changes=False, **settings):
+    args = config(name, output, **settings)
+    kwargs = prebake.hf.trainer_kwargs(data, args, validation=validation, allow_changes=allow_changes)
     return build(prebake.hf.adapt(TRAINERS[name][0]), name, **kwargs)
 
 
@@ -82,12 +83,12 @@ def losses(trainer, resume=None):
 
 
 def two_epochs(name, folder, output, resume=None, **settings):
-    """13 examples, which fill no step of four evenly, and some held out."""
+    """13 examples, which fill no step of four evenly, and 7 to evaluate on."""
     data = prebake.open(folder / name)
     settings |= {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 3, "eval_strategy": "epoch"}
     if name != "reward":
         settings.setdefault("precompute_ref_log_probs", True)
-    return losses(ours(name, data.rows(num_rows=13), folder / f"{name}-{output}", **settings), resume)
+    return losses(ours(name, data, folder / f"{name}-{output}", data.rows(num_rows=7), **settings), resume)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,14 @@ import subprocess
 import sys
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from torch.utils.data import DataLoader
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorForLanguageModeling,
+    Trainer,
+    TrainingArguments,
+)
 from trl import SFTTrainer
 
 import prebake
@@ -88,9 +95,61 @@ def test_one_line_says_what_a_row_and_an_epoch_hold(tmp_path, data, capsys):
     assert f"{60 / len(data.rows()):.1f} examples" in line and f"{-(-len(data.rows()) // 2)} steps" in line
 
 
-def test_leaving_out_the_callback_is_refused(data, args):
+def test_leaving_out_the_callback_or_the_collator_is_refused(data, args):
+    trainer = Trainer(tiny_model(), **prebake.hf.trainer_kwargs(data, args, validation=data.rows()) | {"callbacks": []})
+    for run in (trainer.train, trainer.evaluate):
+        with refused("add_callback"):
+            run()
+    kwargs = prebake.hf.trainer_kwargs(data, args)
+    for other in (None, DataCollatorForLanguageModeling(small_tokenizer(), mlm=False)):
+        with refused("data_collator"):
+            Trainer(tiny_model(), **kwargs | {"data_collator": other})
+    trainer = Trainer(tiny_model(), **kwargs | {"data_collator": lambda rows: kwargs["data_collator"](rows)})
+    trainer.remove_callback(*kwargs["callbacks"])
     with refused("add_callback"):
-        Trainer(tiny_model(), **{**prebake.hf.trainer_kwargs(data, args), "callbacks": []}).train()
+        trainer.train()
+
+
+def test_every_model_is_checked_that_gets_the_same_arguments(data, args):
+    kwargs = prebake.hf.trainer_kwargs(data, args, validation=data.rows())
+    Trainer(tiny_model(), **kwargs).evaluate()
+    with refused("does not keep packed documents apart"):
+        Trainer(tiny_model("bloom", "eager"), **kwargs).evaluate()
+
+    models, args.max_steps = [tiny_model("bloom", "eager"), tiny_model(), tiny_model(), tiny_model()], 2
+    trainer = Trainer(model_init=lambda: models.pop(), **prebake.hf.trainer_kwargs(data, args))
+    assert trainer.train().training_loss == trainer.train().training_loss
+    with refused("does not keep packed documents apart"):
+        trainer.train()
+
+
+def test_a_subclass_may_have_its_own_loss_and_its_own_evaluation_loader(data, args):
+    class Own(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            output = model(**inputs)
+            return (output.loss, output) if return_outputs else output.loss
+
+        def get_eval_dataloader(self, eval_dataset=None):
+            return DataLoader(self.eval_dataset, 3, collate_fn=self.data_collator)
+
+    args.dataloader_drop_last = True
+    losses = [
+        each(tiny_model(), **prebake.hf.trainer_kwargs(data, args, validation=data.rows())).evaluate()["eval_loss"]
+        for each in (Trainer, Own)
+    ]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+
+
+def test_a_batch_size_that_is_found_by_trying_reads_every_row_once(tmp_path, data):
+    def limit(model, args, batch):
+        if model.training and len(batch["input_ids"]) > 3:
+            raise RuntimeError("CUDA out of memory.")
+
+    rows = data.rows(num_rows=13)
+    trainer = make_trainer("Trainer", rows, tmp_path, auto_find_batch_size=True, per_device_train_batch_size=4)
+    trainer.model.register_forward_pre_hook(limit, with_kwargs=True)
+    trainer.train()
+    assert trainer.seen == ids_of(rows)
 
 
 def test_resuming_with_other_data_or_settings_is_refused(tmp_path, data, checkpoint):

@@ -57,7 +57,7 @@ def test_the_loss_equals_that_of_trls_own_preparation(tmp_path, monkeypatch, nam
 
 def test_two_ranks_equal_one_and_resume_exactly(tmp_path):
     for name in TRAINERS:
-        prepared(tmp_path / name, records(name, 20), validation=0.3)
+        prepared(tmp_path / name, records(name, 13))
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     torchrun = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
@@ -69,20 +69,40 @@ def test_two_ranks_equal_one_and_resume_exactly(tmp_path):
     on_two = json.loads((tmp_path / "losses.json").read_text())
     for name in ("dpo", "reward"):  # KTO pairs each example with a neighbour in its rank's batch
         on_one = two_epochs(name, tmp_path, "one", per_device_train_batch_size=4)
-        steps = [0, 1, 2, 3, 5, 6, 7, 8]  # the others are evaluations, whose last batch is filled up on two ranks
-        assert [on_two[name][step] for step in steps] == pytest.approx([on_one[step] for step in steps], rel=1e-3)
+        assert on_two[name] == pytest.approx(on_one, rel=1e-3)
     precomputed, live = (two_epochs("kto", tmp_path, flag, precompute_ref_log_probs=flag) for flag in (True, False))
     assert precomputed == pytest.approx(live, rel=1e-4)
 
 
 def test_a_stream_trains_with_precomputed_references(tmp_path):
     path = write(tmp_path / "pairs.jsonl", records("dpo", 40))
-    rows = prebake.stream([path], tmp_path / "cache", tokenizer=tokenizer(), workers=1, num_rows=40)
+    rows = prebake.stream([path], tmp_path / "cache", tokenizer=tokenizer(), workers=1, num_rows=16)
     runs = [
         losses(ours("dpo", rows, tmp_path / "run", max_steps=8, precompute_ref_log_probs=on)) for on in (True, False)
     ]
     assert len(runs[0]) == 8
     assert runs[0] == pytest.approx(runs[1], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dpo", "reward"])
+def test_the_evaluation_loss_is_the_mean_over_examples(tmp_path, name):
+    data = prepared(tmp_path / "data", records(name, 7))
+    settings = [{"per_device_eval_batch_size": size, "dataloader_drop_last": size == 4} for size in (1, 3, 4, 8)]
+    found = [ours(name, data, tmp_path, data.rows(), **each).evaluate()["eval_loss"] for each in settings]
+    assert found == pytest.approx(found[:1] * 4, rel=1e-5)
+
+
+def test_a_changed_run_ends_with_a_whole_step(tmp_path):
+    data = prepared(tmp_path / "data", records("dpo", 12))
+    ours("dpo", data, tmp_path, max_steps=1, save_strategy="steps", save_steps=1).train()
+    trainer = ours("dpo", data, tmp_path, allow_changes=True, gradient_accumulation_steps=2)
+    assert trainer.train(str(tmp_path / "checkpoint-1")).global_step == 4
+
+
+def test_only_the_rows_of_the_run_get_reference_scores(tmp_path):
+    rows = prepared(tmp_path / "data", records("dpo", 12)).rows(num_rows=4)
+    settings = {"precompute_ref_log_probs": True, "num_train_epochs": trl.DPOConfig.num_train_epochs}
+    assert len(ours("dpo", rows, tmp_path, **settings).data_collator._references) == 4
 
 
 def test_the_wrong_trainer_is_refused(tmp_path):

@@ -98,6 +98,18 @@ def test_a_yaml_file_trains_from_the_hub(run, fineweb, tmp_path, streaming):
         assert sorted(ids_of(data.documents()) + held_out) == sorted(gpt2_ids(TEXTS))
 
 
+@pytest.mark.parametrize(
+    ("more", "evaluated", "last"), [("--num_train_epochs 2", [2, 4], 4), ("", [2, 4, 6], 6), ("--max_steps 3", [3], 3)]
+)
+def test_max_train_samples_counts_the_rows_of_an_epoch(run, tmp_path, more, evaluated, last):
+    (tmp_path / "train.txt").write_text("\n".join(TEXTS[:100]))
+    flags = "--model_name_or_path model --train_file train.txt --block_size 8 --do_train --do_eval --use_cpu "
+    flags += "--max_train_samples 4 --per_device_train_batch_size 2 --eval_strategy epoch --max_eval_samples 1 "
+    state, _ = run(*f"{flags} --preprocessing_num_workers 1 --data_seed 5 --output_dir run {more}".split())
+    assert [entry["step"] for entry in state["log_history"] if "eval_loss" in entry] == evaluated
+    assert state["global_step"] == last
+
+
 def test_a_json_file_uses_the_datasets_own_validation_split_and_resumes(run, fineweb, tmp_path):
     settings = {**yaml.safe_load(FINEWEB), "dataset_config_name": "own", "learning_rate": 5e-5, "max_steps": 1}
     (tmp_path / "clm.json").write_text(json.dumps(settings, indent="\t"))

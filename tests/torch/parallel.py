@@ -3,6 +3,7 @@
 torchrun --nproc-per-node RANKS -m tests.torch.parallel FOLDER SCENARIO...
 """
 
+import copy
 import math
 import os
 import sys
@@ -11,13 +12,18 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn
 from accelerate import DistributedType, PartialState
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from prebake.torch import Loader
 from tests.hf.scenarios import (
+    KINDS,
     ids_of,
     logged,
     loss_alone,
@@ -31,10 +37,10 @@ from tests.hf.scenarios import (
 from tests.ranks import exit_together
 
 
-def after_one_step(folder):
+def after_one_step(folder, count=60):
     """A model after one step of SGD on every document alone, and its loss before."""
     model = tiny_model()
-    loss = loss_alone(model, recipe(folder)[1])
+    loss = loss_alone(model, recipe(folder, count)[1])
     loss.backward()
     torch.optim.SGD(model.parameters(), lr=1.0).step()
     return model, loss.item()
@@ -121,6 +127,8 @@ def with_deepspeed(folder):
 def with_ulysses(folder):
     """Set up by the variables into which accelerate launch turns its YAML."""
     start_deepspeed()
+    from deepspeed.runtime.sequence_parallel import parallel_state_sp as groups
+
     # Accelerate starts DeepSpeed only on accelerators.
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
     os.environ.update(ACCELERATE_USE_PARALLELISM_CONFIG="true", PARALLELISM_CONFIG_SP_SIZE="2")
@@ -142,6 +150,63 @@ def with_ulysses(folder):
     for loss, step in zip(logged(trainer, "loss"), steps, strict=True):
         assert math.isclose(loss, loss_alone(tiny_model(attention="eager"), step).item(), abs_tol=1e-3)
     assert logged(trainer, "tokens_seen")[-1] == sum(len(ids) for ids, _ in documents)
+    for step in (1, 2, 4, 5):  # a step is half a round of the two ranks' batches
+        for name in list(vars(groups)):  # DeepSpeed sets these up once in a process
+            if name.startswith("_SEQUENCE"):
+                setattr(groups, name, None)
+        ALL_ATTENTION_FUNCTIONS._local_mapping.clear()
+        resumed = make_trainer("Trainer", data.rows(packing="none"), folder / "resumed", **settings)
+        resumed.train(str(folder / f"run/checkpoint-{step}"))
+        for name in ("loss", "tokens_seen"):
+            torch.testing.assert_close(logged(resumed, name), logged(trainer, name), atol=1e-4, rtol=0)
+
+
+def attention_over_ranks(module, query, key, value, mask, position_ids, scaling, **_):
+    """Stands in for torch's ring attention, which has no kernel for CPUs."""
+
+    def of_all(part, axis):
+        return torch.cat([each.view(part.shape) for each in torch.distributed.nn.all_gather(part.flatten())], axis)
+
+    key, value, places = of_all(key, 2), of_all(value, 2), of_all(position_ids, 1)
+    scores = (query @ key.mT * scaling).masked_fill(places[:, None, None] > position_ids[:, None, :, None], -math.inf)
+    return (scores.softmax(-1) @ value).transpose(1, 2), None
+
+
+def with_trainers(folder):
+    """Two steps on all the rows, with an evaluation before and after the first."""
+    dist.init_process_group("gloo")
+    # Accelerate divides models only on accelerators.
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+    PartialState._reset_state = lambda: None
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    data, (stepped, before) = prepared(folder, 7), after_one_step(folder, 7)
+    expected = [before, loss_alone(stepped, recipe(folder, 7)[1]).item()]
+    settings = {"use_cpu": False, "optim": "sgd", "max_grad_norm": 0, "learning_rate": 1.0, "num_train_epochs": 2}
+    settings |= {"gradient_accumulation_steps": 4, "per_device_eval_batch_size": 2}
+    settings |= {"eval_strategy": "epoch", "eval_on_start": True}
+    fsdp = {"fsdp": True, "fsdp_config": {"version": 2}}
+
+    def check(kind, rows, model, **more):
+        PartialState().distributed_type = DistributedType.MULTI_GPU
+        trainer = make_trainer(kind, rows, folder, model, rows, **settings, **copy.deepcopy(more))
+        trainer.train()
+        for name in ("loss", "eval_loss"):
+            torch.testing.assert_close(logged(trainer, name)[:2], expected, atol=1e-4, rtol=0)
+        assert logged(trainer, "tokens_seen")[0] == data.info()["tokens"]
+
+    tiny_model().save_pretrained(folder / "model")
+    dist.barrier()
+    for kind in KINDS:
+        divided_by = {"distributed_config": DistributedConfig(tp_size=2)}
+        check(kind, data.rows(), AutoModelForCausalLM.from_pretrained(folder / "model", **divided_by))
+    for kind in KINDS:
+        check(kind, data.rows(), tiny_model(), **fsdp)
+    os.environ.update(ACCELERATE_USE_PARALLELISM_CONFIG="true", PARALLELISM_CONFIG_CP_SIZE="2")
+    with refused('packing="none"'):
+        check("Trainer", data.rows(), tiny_model(), **fsdp)
+    with mock.patch.dict(ALL_ATTENTION_FUNCTIONS._global_mapping, sdpa=attention_over_ranks):
+        for kind in KINDS:
+            check(kind, data.rows(packing="none"), tiny_model(), **fsdp)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,10 @@ def test_fsdp2_and_tensor_parallelism_take_the_step_of_documents_alone(folder):
     check(*torchrun(4, sys.executable), "-m", "tests.torch.parallel", folder, "with_torch")
 
 
+def test_so_do_trainers_under_fsdp2_and_tensor_and_context_parallelism(folder):
+    check(*torchrun(2, sys.executable), "-m", "tests.torch.parallel", folder, "with_trainers")
+
+
 def test_so_do_deepspeed_and_its_ulysses(folder):
     command = [*torchrun(2, python_of("deepspeed")), "-m", "tests.torch.parallel", folder]
     check(*command, "with_deepspeed", "with_ulysses")

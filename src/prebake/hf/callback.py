@@ -3,30 +3,27 @@
 import logging
 import math
 import sys
-import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from transformers import TrainerCallback
 
 from prebake.errors import UsageError
+from prebake.hf.figures import Figures
+from prebake.hf.fitting import Fitting, ranks_of
 from prebake.hf.length import Length
 from prebake.hf.sampler import Positions, Sharing
-from prebake.hf.sets import TrainSet
+from prebake.hf.sets import WITHOUT_CALLBACK, TrainSet
 from prebake.hf.tokenizer import check_tokenizer, hand_over
-from prebake.hf.trainer import adopt_trainer, routes_with_loss
+from prebake.hf.trainer import adopt_trainer
+from prebake.loading.order import judged_kind
 from prebake.loading.rows import Rows
 from prebake.loading.state import Run, resume
 from prebake.loading.warnings import show_new_warnings
-from prebake.torch.models import packed_format, proven_format
-from prebake.torch.probe import UNPACKED
-from prebake.torch.vocabulary import check_model
 
 _KEY = "prebake"  # among the callbacks' states in trainer_state.json
-_ONE_PROCESS_EACH = "Start one process for each GPU, with torchrun or accelerate launch."
 _ANEW = "To keep the model and the optimizer but start at the first row, set ignore_data_skip=True."
 
 
@@ -42,12 +39,10 @@ class Feeder(TrainerCallback):
 
     def __init__(self, train: TrainSet, collator: Any, length: Length, probe: bool, allow_changes: bool) -> None:
         self._train, self.collator, self.length = train, collator, length
-        self._probe, self._allow_changes = probe, allow_changes
-        self._checked = self._training = False
+        self.fitting, self._figures = Fitting(train, collator, probe), Figures()
+        self._allow_changes, self._training = allow_changes, False
         self._checkpoint: dict[str, Any] | None = None  # the trainer_state.json that training begins with
         self._position = self._skipped = 0
-        self._tokens_seen = self._tokens = 0
-        self._mark = self._waited = self._worked = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_trainer": None}  # a search of hyperparameters pickles the Trainer
@@ -55,7 +50,6 @@ class Feeder(TrainerCallback):
     @contextmanager
     def training(self, checkpoint: dict[str, Any] | None) -> Iterator[None]:
         self._training, self._checkpoint, self._max_steps = True, checkpoint, None
-        self._checked = False  # model_init makes a new model for each run
         try:
             yield
         finally:
@@ -69,12 +63,14 @@ class Feeder(TrainerCallback):
                 "The Trainer does not read prebake's rows through its usual DataLoader, so their order cannot be kept."
                 "\nPass it all that trainer_kwargs returns, or feed a loop of your own with prebake.torch.Loader."
             )
-        self._fit_batches(trainer)
+        if self not in trainer.callback_handler.callbacks:
+            raise UsageError(WITHOUT_CALLBACK)
+        self.fitting.fit(trainer)
         if not self._training:
             return loader
         # With auto_find_batch_size this is called again, and must not take its own max_steps for the user's.
         args.max_steps = self._max_steps = args.max_steps if self._max_steps is None else self._max_steps
-        batch, turns = trainer._train_batch_size, _size_of(trainer, "sp")  # noqa: SLF001
+        batch, turns = trainer._train_batch_size, ranks_of(trainer, "sp")  # noqa: SLF001
         sharing = Sharing(batch, loader.total_batch_size // batch // turns, args.gradient_accumulation_steps, turns)
         step = self._checkpoint["global_step"] if self._checkpoint else 0
         self._resume(args, sharing.step_rows, step)
@@ -82,63 +78,20 @@ class Feeder(TrainerCallback):
         positions = Positions(self._run.order.resized(len(train.rows)), len(train), sharing, args.dataloader_drop_last)
         self._skipped = 0 if args.ignore_data_skip else step % positions.steps * sharing.step_rows
         last = math.ceil(args.num_train_epochs * positions.steps)
-        if self._run.changes and (end := self.length.last_row(self._run.order, args)):
-            # The Trainer would work out its last step as if the run had always been as it is now.
-            positions.end, last = end, positions.last_step(step, self._position, self._skipped, end)
+        end = self.length.last_row(self._run.order, args) if self._run.changes else None
+        if end:  # the Trainer would work out its last step as if the run had always been as it is now
+            last = positions.last_step(step, self._position, self._skipped, end)
         self.length.check_steps(args, last)
-        if positions.end:
-            args.max_steps = last
+        if end:
+            # TRL gathers a value for each example, so its last step is filled from the next shuffle.
+            args.max_steps, positions.end = last, None if judged_kind(self._run.order) else end
         self._positions, train.fed = positions, True
         loader.set_sampler(positions)
         return loader
 
-    def _fit_batches(self, trainer: Any) -> None:
-        """Choose the form of batches for the trainer's model, and for the way in which it divides them among ranks."""
-        order, collator, args = self._train.order, self.collator, trainer.args
-        if order.tokenizer.has_images and args.n_gpu > 1:
-            raise UsageError(f"DataParallel cannot divide a batch's images among GPUs.\n{_ONE_PROCESS_EACH}")
-        context, sequence = _size_of(trainer, "cp"), _size_of(trainer, "sp")
-        if not collator.packed:
-            asked = getattr(args, "pad_to_multiple_of", None)
-            # Context parallelism gives each rank two pieces of a row.
-            collator.multiple = math.lcm(
-                context * 2 if context > 1 else sequence, asked if isinstance(asked, int) else 1
-            )
-            ulysses = getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_handler", None)
-            if sequence > 1 and ulysses and not ulysses.sp_seq_length_is_variable:
-                collator.multiple = ulysses.sp_seq_length
-            collator.with_positions = self._train.whole_batches = context * sequence > 1
-            return
-        if context * sequence > 1:
-            raise UsageError(
-                f"Context and sequence parallelism cut rows without regard to their documents.\n{UNPACKED}"
-            )
-        if not self._checked:
-            collator.format = packed_format(order, trainer.model, routes_with_loss(trainer))
-            if args.n_gpu > 1 and (not collator.format.width or collator.format.position_grids):
-                raise UsageError(
-                    "This model takes packed rows in a shape that DataParallel cannot divide among GPUs.\n"
-                    + _ONE_PROCESS_EACH
-                )
-            if args.n_gpu > 1:  # it would divide these too
-                collator.format = replace(collator.format, boundaries=False)
-
-    def check(self, trainer: Any) -> None:
-        """Refuse a model that does not suit the rows. It can run only once the Trainer has wrapped it and placed it."""
-        if self._checked:
-            return
-        order, collator, args = self._train.order, self.collator, trainer.args
-        check_model(order, trainer.model, self._probe, args.process_index == 0)
-        self._fit_batches(trainer)
-        if collator.packed and self._probe:
-            rows = max(args.per_device_train_batch_size, args.per_device_eval_batch_size)
-            with trainer.accelerator.autocast():
-                collator.format = proven_format(order, trainer.model, collator.format, rows, args.device)
-        self._checked = True
-
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         order, aloud = self._train.order, state.is_world_process_zero
-        self._fit_batches(adopt_trainer(args, self))
+        self.fitting.fit(adopt_trainer(args, self))
         self._train.fed = not order.sequential  # a stream is not read until the sampler is ours
         check_tokenizer(order, self.collator.tokenizer, kwargs["processing_class"], aloud)
         hand_over(self.collator.tokenizer, kwargs["model"], kwargs["processing_class"], aloud)
@@ -146,7 +99,7 @@ class Feeder(TrainerCallback):
             show_new_warnings(order)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.check(self._trainer())
+        self.fitting.check(self._trainer())
         hand_over(self.collator.tokenizer, kwargs["model"], None, False)
         self._save(state)
         if state.is_world_process_zero:
@@ -158,49 +111,34 @@ class Feeder(TrainerCallback):
         if hasattr(loader := kwargs["train_dataloader"], "dl"):  # Ulysses' loader goes on with its last iterator
             loader.iter = iter(loader.dl)
             loader.micro_batches.clear()
-        self._lap()
+        self._figures.lap()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._waited += self._lap()  # the Trainer fetches all of a step's batches before it begins
+        self._figures.begin_step()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         before, rows, passes = self._position, self._positions.rows, self.length.passes
         self._position = min(before + self._positions.sharing.step_rows, self._positions.stop)
-        tokens = self._positions.take_tokens(self._position)
-        self._tokens += tokens
-        self._tokens_seen += tokens
+        self._figures.end_step(self._positions.take_tokens(self._position))
         if args.include_num_input_tokens_seen not in (False, "no"):
-            state.num_input_tokens_seen = self._tokens_seen  # the Trainer counts padding, or leaves out end tokens
+            state.num_input_tokens_seen = self._figures.tokens_seen  # its own has padding, or lacks end tokens
         if before * passes // rows < self._position * passes // rows < passes:  # one of the rows' own epochs has ended
             control.should_log |= args.logging_strategy == "epoch"
             control.should_evaluate |= args.eval_strategy == "epoch"
             control.should_save |= args.save_strategy == "epoch"
         self._save(state)  # on every step, since anything may ask for a checkpoint later
-        self._worked += self._lap()
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        logs, figures = kwargs["logs"], {}
-        if "loss" in logs and (seconds := self._waited + self._worked):
-            figures = {
-                "tokens_seen": self._tokens_seen,
-                "tokens_per_second": round(self._tokens / seconds, 1),
-                "data_wait": round(self._waited / seconds, 4),
-            }
-            self._tokens, self._waited, self._worked = 0, 0.0, 0.0
-        figures |= {name: self._tokens_seen for name in ("num_tokens", "eval_num_tokens") if name in logs}  # of TRL
-        logs.update(figures)
+        figures = self._figures.take(kwargs["logs"])
+        kwargs["logs"].update(figures)
         state.log_history[-1].update(figures)
-        self._lap()
+        self._figures.lap()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._lap()
+        self._figures.lap()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._lap()
-
-    def _lap(self) -> float:
-        before, self._mark = self._mark, time.perf_counter()
-        return self._mark - before
+        self._figures.lap()
 
     def _resume(self, args: Any, step_rows: int, step: int) -> None:
         """Find the place to go on from, and make the rows long enough for all that may come after it."""
@@ -210,8 +148,7 @@ class Feeder(TrainerCallback):
             saved = (self._checkpoint.get("stateful_callbacks") or {}).get(_KEY)
         if not isinstance(saved, dict) or not all(isinstance(saved.get(k), int) for k in ("position", "tokens_seen")):
             raise UsageError(f"Cannot resume: this checkpoint does not hold a place in prebake's rows.\n{_ANEW}")
-        self._position, self._tokens_seen = saved["position"], saved["tokens_seen"]
-        self._tokens, self._waited, self._worked = 0, 0.0, 0.0
+        self._position, self._figures = saved["position"], Figures(saved["tokens_seen"])
         most = max(0, args.max_steps) * step_rows + len(self._train) * (math.ceil(args.num_train_epochs) + 2)
         order = self._train.order.resized(self._position + most)
         self._run = Run(order, step_rows)
@@ -240,10 +177,5 @@ class Feeder(TrainerCallback):
         )
 
     def _save(self, state: Any) -> None:
-        saved = self._run.state(self._position)
-        state.stateful_callbacks[_KEY] = {**saved, "position": self._position, "tokens_seen": self._tokens_seen}
-
-
-def _size_of(trainer: Any, way: str) -> int:
-    """The ranks of one way of parallelism. Only the accelerator knows what an accelerate YAML has set."""
-    return int(getattr(getattr(trainer.accelerator, "parallelism_config", None), f"{way}_size", 1))
+        own = {"position": self._position, "tokens_seen": self._figures.tokens_seen}
+        state.stateful_callbacks[_KEY] = {**self._run.state(self._position), **own}

@@ -51,7 +51,8 @@ class JudgedTrainSet(Partnered, TrainSet):
 
 
 class JudgedValidationSet(Partnered, ValidationSet):
-    pass
+    def __getitems__(self, indices: Sequence[int | None]) -> list[Row]:
+        return self._read([index for index in indices if index is not None])
 
 
 class _Side(NamedTuple):

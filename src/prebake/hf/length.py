@@ -53,5 +53,5 @@ class Length:
         if self._stated and args.max_steps <= 0 and epochs not in (None, 1, self.passes):
             raise UsageError(
                 f"The rows state their length ({self._stated}), but num_train_epochs is {epochs:g}.\n"
-                "Leave out one of the two."
+                "Leave out one of the two, or set num_train_epochs=1."
             )

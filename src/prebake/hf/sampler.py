@@ -30,6 +30,23 @@ class Sharing(NamedTuple):
         return self.batch * self.replicas * self.turns
 
 
+def in_even_rounds(count: int, batch: int, replicas: int) -> tuple[list[int | None], list[list[int]]]:
+    """Positions for an evaluation in which all ranks' batches are of one size, and no batch mixes rows with repeats.
+
+    Also gives, for each round and replica, how many rows its batch counts for.
+    """
+    positions: list[int | None] = []
+    weights, start = [], 0
+    while start < count:
+        size = max(1, min(batch, (count - start) // replicas))
+        firsts = range(start, start + size * replicas, size)
+        for first in firsts:
+            positions += [*(position % count for position in range(first, first + size)), *repeat(None, batch - size)]
+        weights.append([size * (first < count) for first in firsts])
+        start += size * replicas
+    return positions, weights
+
+
 class Positions:
     """The sampler of every rank, whose batches Accelerate deals out in turn. None stands for no row.
 

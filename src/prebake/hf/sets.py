@@ -15,6 +15,11 @@ from prebake.loading.reader import Tokens, count_tokens, recovering
 from prebake.loading.rows import Row, Rows, order_of
 from prebake.order.arrays import Ints
 
+WITHOUT_CALLBACK = (
+    "These rows are read without prebake's callback, which keeps their order and their documents apart.\n"
+    "Pass the Trainer all that trainer_kwargs returns, and add your own with trainer.add_callback(...)."
+)
+
 
 def blank_row(order: RowOrder) -> Row:
     """A row without labels, for a rank that has no other. It is as short as a model can take."""
@@ -76,10 +81,7 @@ class TrainSet(RowSet):
 
     def __getitems__(self, indices: Sequence[int | None]) -> list[Row]:
         if not self.fed:
-            raise UsageError(
-                "These rows are read without prebake's callback, which keeps their order and their documents apart.\n"
-                "Pass the Trainer all that trainer_kwargs returns, and add your own with trainer.add_callback(...)."
-            )
+            raise UsageError(WITHOUT_CALLBACK)
         rows = self._read([index for index in indices if index is not None])
         return rows + [blank_row(self.order)] * (len(indices) - len(rows) if self.whole_batches else 0)
 
@@ -93,12 +95,15 @@ class ValidationSet(RowSet):
     def __init__(self, open_order: Callable[[], RowOrder]) -> None:
         super().__init__()
         self._open_order = open_order
+        self.fed = False  # whether a trainer that has the callback knows of these rows
 
     @property
     def num_rows(self) -> int:
         return len(self._labelled[1])
 
     def __getitems__(self, indices: Sequence[int | None]) -> list[Row]:
+        if not self.fed:
+            raise UsageError(WITHOUT_CALLBACK)
         rows = self._read([index for index in indices if index is not None])
         return rows + [blank_row(order_of(self._labelled[0]))] * (len(indices) - len(rows))
 

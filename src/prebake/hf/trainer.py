@@ -15,6 +15,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from prebake.documents import IGNORE
 from prebake.errors import UsageError
+from prebake.hf.fitting import routes_with_loss
 from prebake.hf.judged_batches import Partnered
 from prebake.hf.sets import ValidationSet
 from prebake.hf.tokenizer import correct_saved
@@ -34,14 +35,18 @@ def adopt_trainer(args: Any, feeder: Any) -> Any:
             "Leave it out, and give prebake.prepare a transform that returns the text."
         )
     trainer = own[0]["self"]
+    if (given := getattr(trainer.data_collator, "__module__", "")).partition(".")[0] in ("transformers", "trl"):
+        raise UsageError(
+            f"The trainer has a collator from {given}, which does not know the rows' documents and labels.\n"
+            "Pass it all that trainer_kwargs returns, also the data_collator."
+        )
     trainer.__class__ = type(type(trainer).__name__, (OnRows, type(trainer)), {})
     trainer.feeder = feeder
+    for rows in trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]:
+        if isinstance(rows, ValidationSet):
+            rows.fed = True
     trainer.own_stop_ids = getattr(getattr(real_model(trainer.model), "generation_config", None), "eos_token_id", None)
     return trainer
-
-
-def routes_with_loss(trainer: Any) -> bool:
-    return has_router_loss(trainer.model) or getattr(trainer, "aux_loss_enabled", False)
 
 
 class OnRows:
@@ -81,8 +86,8 @@ class OnRows:
         rows = getattr(dataloader, "dataset", None)
         if not isinstance(rows, ValidationSet) or isinstance(rows, Partnered):
             return super().evaluation_loop(dataloader, *args, **kwargs)  # type: ignore[misc]
-        dataloader = _Checking(dataloader, partial(self.feeder.check, self))
-        if self.args.world_size > 1 or self.args.dataloader_drop_last:
+        dataloader, rows.fed = _Checking(dataloader, partial(self.feeder.fitting.check, self)), True
+        if (self.args.world_size > 1 or self.args.dataloader_drop_last) and hasattr(dataloader, "set_sampler"):
             dataloader.set_sampler([*range(len(rows)), *[None] * (-len(rows) % dataloader.total_batch_size)])
         sums: list[torch.Tensor] = []
         # A router's loss belongs to a batch and not to its tokens.
