@@ -17,10 +17,10 @@ STAGES = {
     "`tokenizers`: loading": [("tokenizer/reference.py", "__init__")],
     "fastokens: encoding": [("tokenizer/fast.py", "encode")],
     "`tokenizers`: encoding the probes and samples": [("tokenizer/reference.py", "ids")],
-    "Reading and parsing": [("sources/read.py", "read_units"), ("sources/unit.py", "parse")],
+    "Reading and parsing": [("readers/read.py", "read_units"), ("readers/unit.py", "parse")],
     "Checking records": [("records/encoder.py", "_sift")],
     "Adding leading and end tokens": [("records/framing.py", "frame")],
-    "Checksums and writing shards": [("build/unit.py", "_store_shard")],
+    "Checksums and writing shards": [("builder/unit.py", "_store_shard")],
     "Companions, which hold the origins": [("store/companion.py", "write_companion")],
 }
 
