@@ -12,6 +12,7 @@ import pytest
 import xxhash
 
 import prebake
+from prebake.loading.state import disclosed
 from tests.golden import receipts
 from tests.golden.readings import batches, batches_and_states, contents
 from tests.support import ROOT, dataset_files, run_here
@@ -99,7 +100,7 @@ def assert_reads_as_recorded(data, case):
         assert_resumes(data.rows(split), reading)
         digests, states = batches_and_states(data.rows(split))
         assert digests == reading["batches"]
-        assert within(states[reading["state"]["step"]], reading["state"]) == reading["state"]
+        assert within(disclosed(states[reading["state"]["step"]]), reading["state"]) == reading["state"]
 
 
 def assert_prepare_keeps(out, case):
@@ -171,7 +172,7 @@ def test_a_stream_from_its_start_gives_the_same_rows_and_states(tmp_path, case):
     digests, states = batches_and_states(prebake.stream(f"{case}.yaml", tmp_path / "cache", workers=1))
     assert digests == reading["batches"]
     if case != FAILING:  # a stream's state holds its shards' checksums
-        assert within(states[reading["state"]["step"]], reading["state"]) == reading["state"]
+        assert within(disclosed(states[reading["state"]["step"]]), reading["state"]) == reading["state"]
 
 
 @pytest.mark.parametrize("case", ALL_CASES)

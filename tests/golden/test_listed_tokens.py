@@ -10,6 +10,7 @@ from itertools import islice
 import pytest
 
 import prebake
+from prebake.loading.state import disclosed
 from prebake.torch import Loader
 from tests.support import ROOT, sentences, write_jsonl
 
@@ -49,6 +50,7 @@ def test_a_streams_state_resumes_and_takes_changes(tmp_path, listing):
     recipe = recipe_of(tmp_path, {"a": 1, "b": 2})
     before = stream(recipe, tmp_path / "before", PLAIN)
     unbroken, state = read(before, 8)[0], read(before, 3)[1]
+    state = disclosed(state)
     del state["sources"]  # that release saved none
     rows = stream(recipe, tmp_path / "after", listing)
     found, later = read(rows, 3, state)

@@ -18,7 +18,7 @@ from prebake.documents import DocumentBatch
 from prebake.identity import corrected_shard_key
 from prebake.loading.dataset import stored_of
 from prebake.loading.rows import order_of
-from prebake.loading.state import resume
+from prebake.loading.state import disclosed, resume
 from prebake.recipe.schema import RowSettings
 from prebake.store import packing, pages
 from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, encode_manifest
@@ -244,7 +244,7 @@ def test_another_batch_size_alone_keeps_the_rows(data, caplog):
     assert [batch.step for batch in islice(loader, 2)] == [5, 6]
     resumed = loaded(data.rows(), 6, saved(loader))
     assert (len(resumed), rows_of(resumed)) == (65, ids(data.rows()[52:400]))
-    assert rows_of(islice(resumed, 1)) == ids(data.rows()[:6])  # after its end, a loader starts over
+    assert rows_of(islice(resumed, 1)) == ids(data.rows(num_rows=406)[400:])  # after its end, a loader goes on
 
 
 def test_equivalent_weights_need_no_flag(data, tmp_path):
@@ -261,7 +261,7 @@ def test_equivalent_weights_need_no_flag(data, tmp_path):
 @pytest.mark.parametrize("allow_changes", [False, True])
 def test_a_state_that_contradicts_itself_is_refused(data, allow_changes):
     state = after(data.rows(), 4, 20)
-    changed = saved(loaded(data.rows(seq_len=20), 4, state, True))
+    changed = disclosed(saved(loaded(data.rows(seq_len=20), 4, state, True)))
     moved = json.loads(json.dumps(changed))
     moved["start"]["cursors"]["a"]["place"] += 1
     for wrong in (state | {"global_batch_size": 8}, state | {"step": 3}, state | {"rows": 3}, moved):
@@ -300,7 +300,9 @@ def test_a_later_state_reads_no_shard_until_the_machines_cache_is_gone(data, tmp
     state, expected = saved(loader), rows_of(loader)
     with monkeypatch.context() as patched:
         patched.setattr(packing, "Block", None)
-        order = pickle.loads(pickle.dumps(resume(order_of(data.rows(seq_len=24)), state, 4, False).run.order))
+        order = pickle.loads(
+            pickle.dumps(resume(order_of(data.rows(seq_len=24)), disclosed(state), 4, False).run.order)
+        )
         assert ids(prebake.Rows(order)[80:]) == expected
     resumed = loaded(data.rows(seq_len=24), 4, state)
     shutil.rmtree(tmp_path / "cache")

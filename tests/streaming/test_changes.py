@@ -6,6 +6,7 @@ from itertools import islice
 import pytest
 
 import prebake
+from prebake.loading.state import disclosed
 from prebake.torch import Loader
 from tests.support import GPT2, GPT2_END, sentences, write_jsonl
 
@@ -69,7 +70,7 @@ def test_each_source_goes_on_through_changes_and_stages(stream, caplog):
     assert {name for name, _ in third[:12]} == {"a", "c"}
     assert {name for name, _ in third[12:]} == {"a", "b"}
     assert read(rows, 6, 3, read(rows, 6, 9, state)[1])[0] == third[54:]
-    assert later["order"]["stages"] == stages
+    assert disclosed(later)["order"]["stages"] == stages
 
     found = first + second + third
     for source in "ab":
@@ -93,6 +94,7 @@ def test_a_state_that_does_not_list_its_sources_takes_a_new_one(stream):
     rows = stream({"b": 1, "a": 3})
     unbroken, _ = read(rows, 4, 20)
     _, state = read(rows, 4, 10)
+    state = disclosed(state)
     del state["sources"], rows  # as release 0.1 saved it
     assert read(stream({"b": 0.1, "d": 0, "a": 0.3}), 4, 10, state)[0] == unbroken[40:]
     found, _ = read(stream({"b": 1, "d": 1, "a": 1}), 4, 6, state, True)
