@@ -44,6 +44,9 @@ OURS_ALONE = {
     "packed": {**LIKE_THEIRS["config"], "packing": True},
     "packed, summed": {**LIKE_THEIRS["summed loss"], "packing": True},
     "only data": {**LIKE_THEIRS["input and output"], "do_dataprocessing_only": True, "prebake_dir": "tokens"},
+    "seeded": {**LIKE_THEIRS["config"], "per_device_train_batch_size": 1, "data_seed": 7},
+    "counted": {**LIKE_THEIRS["config"], "per_device_train_batch_size": 2, "max_steps": -1}
+    | {"prebake_settings": '{"num_rows": 6}'},
     "bad": {"training_data_path": "bad.jsonl"},
     "skipping": {"training_data_path": "bad.jsonl", "prebake_settings": '{"on_error": "skip"}'},
 }
@@ -124,6 +127,14 @@ def test_the_loss_equals_that_of_their_own_command(folder, statuses, name):
 def test_packing_keeps_the_labels_and_the_examples_apart(folder, statuses, packed, unpacked):
     assert len(prebake.open(folder / "runs/prebake" / packed / "_prebake").rows()) < len(PAIRS)
     assert losses(folder, f"prebake/{packed}") == pytest.approx(losses(folder, f"tuning/{unpacked}"), rel=1e-4)
+
+
+def test_data_seed_and_a_length_of_the_rows_are_used(folder, statuses):
+    assert statuses["prebake/seeded"] == statuses["prebake/counted"] == 0
+    runs = folder / "runs/prebake"
+    saved = json.loads((runs / "seeded/checkpoint-1/trainer_state.json").read_text())["stateful_callbacks"]
+    assert saved["prebake"]["order"]["seed"] == 7
+    assert [path.name for path in runs.glob("counted/checkpoint-*")] == ["checkpoint-3"]
 
 
 def test_processing_alone_leaves_tokens_and_parquet(folder, statuses):

@@ -168,3 +168,12 @@ def test_padding_is_kept_out_of_a_routers_loss(data):
         [batch] = Loader(rows, len(rows), model=model)
         losses.append(model(**batch).aux_loss.item())
     assert losses == pytest.approx(losses[:1] * 3, rel=1e-5)
+
+
+def test_a_router_beside_layers_that_leak_takes_unpacked_rows_one_at_a_time(data):
+    model = tiny("granitemoehybrid", num_local_experts=2, num_experts_per_tok=1, output_router_logits=True)
+    rows = data.rows(packing="none")
+    with pytest.raises(prebake.UsageError, match="micro_batch_size=1"):
+        Loader(rows, 2, model=model)
+    batch = next(iter(Loader(rows, 2, 1, model=model)))
+    assert batch["input_ids"].tolist() == [rows[0]["input_ids"].tolist()] and model(**batch).loss.isfinite()

@@ -14,7 +14,7 @@ from prebake.tokenizer.models import has_position_grids, is_recurrent
 from prebake.torch.batch import BatchFormat
 from prebake.torch.config import config_of, text_config_of, unwrapped, uses_flash_attention
 from prebake.torch.images import ImageFields
-from prebake.torch.probe import UNPACKED, check_documents_apart
+from prebake.torch.probe import check_documents_apart, way_apart
 from prebake.torch.vocabulary import check_model
 
 
@@ -35,15 +35,16 @@ def choose_format(
     images, judged = image_fields(order), judged_kind(order)
     if model is not None:
         check_model(order, model, probe, aloud)
-        flatten = flatten or (has_router_loss(model) and not judged)
-    if not flatten and (judged or not is_packed(order.settings)):
+    unpadded = model is not None and has_router_loss(model) and not judged
+    # A single unpacked row is joined to no other, so it needs nothing to keep it apart.
+    if not flatten and (judged or not is_packed(order.settings)) and (rows == 1 or not unpadded):
         # Padding comes after the tokens, which never see it. Only images need particular positions.
         grids = bool(images and (images.processor.has_grids if model is None else _has_grids(model)))
-        chosen = BatchFormat(order.settings.seq_len, position_grids=grids, images=images)
+        chosen = BatchFormat(None if unpadded else order.settings.seq_len, position_grids=grids, images=images)
     elif model is None:
         chosen = _without_model(order, flatten, rows, probe, aloud)
     else:
-        chosen = packed_format(order, model, flatten)
+        chosen = packed_format(order, model, flatten or unpadded)
         chosen = proven_format(order, model, chosen, rows) if probe else chosen
     return replace(chosen, shift_labels=shift_labels, judged=judged)
 
@@ -96,7 +97,7 @@ def _without_model(order: RowOrder, flatten: bool, rows: int, probe: bool, aloud
         raise UsageError(
             f"The tokenizer {order.tokenizer.name} belongs to a model of type {kind!r}, whose packed documents would "
             "see each other in plain batches.\nPass model=, so that batches get the form that it needs. "
-            f"Or else: {UNPACKED} If you train another kind of model and cannot pass it, pass probe=False."
+            f"Or else: {way_apart(order)} If you train another kind of model and cannot pass it, pass probe=False."
         )
     if images and aloud and not images.processor.is_tested:
         family = images.processor.family

@@ -10,7 +10,7 @@ import torch
 
 from prebake.documents import IGNORE
 from prebake.errors import UsageError
-from prebake.loading.order import RowOrder
+from prebake.loading.order import RowOrder, judged_kind
 from prebake.order.arrays import offsets_of
 from prebake.torch.batch import Batch, BatchFormat
 from prebake.torch.config import embeddings_of, real_model, unwrapped, uses_flash_attention
@@ -55,13 +55,20 @@ def check_documents_apart(order: RowOrder, model: Any, batches: BatchFormat, row
         raise probe.leak(" A document gives other results in a packed row than alone.")
 
 
+def way_apart(order: RowOrder) -> str:
+    """What to do for a model that cannot keep documents apart."""
+    if not judged_kind(order) and order.settings.packing != "none" and not order.settings.attend_across:
+        return UNPACKED
+    return "These rows are joined into one. Leave out flatten, and with a router's loss set micro_batch_size=1."
+
+
 class _Probe:
     """Runs small documents through a model, and gives its output for the first and the last tokens of each."""
 
     def __init__(self, order: RowOrder, model: Any, batches: BatchFormat, device: Any) -> None:
         model = unwrapped(model)  # a wrapper's forward may wait for the other ranks
         self._model, self._batches, self._pad_id = model, batches, order.tokenizer.pad_id
-        self.name = type(real_model(model)).__name__
+        self.name, self._way_apart = type(real_model(model)).__name__, way_apart(order)
         self.device = torch.device(device or next(model.parameters(), torch.empty(0)).device)
         self.watched = max(1, min(4, order.settings.seq_len // 6))
         vocabulary = min(order.tokenizer.vocab_size, embeddings_of(model) or order.tokenizer.vocab_size, 4096)
@@ -120,7 +127,7 @@ class _Probe:
     def leak(self, detail: str = "") -> UsageError:
         return UsageError(
             f"{self.name} does not keep packed documents apart: each would see those before it in its row."
-            f"{detail}\n{UNPACKED}"
+            f"{detail}\n{self._way_apart}"
         )
 
 
