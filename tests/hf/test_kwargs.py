@@ -93,6 +93,8 @@ def test_one_line_says_what_a_row_and_an_epoch_hold(tmp_path, data, capsys):
     make_trainer("Trainer", data, tmp_path, max_steps=1).train()
     [line] = [line for line in capsys.readouterr().err.splitlines() if line.startswith("prebake:")]
     assert f"{60 / len(data.rows()):.1f} examples" in line and f"{-(-len(data.rows()) // 2)} steps" in line
+    make_trainer("Trainer", streamed(tmp_path, "cache"), tmp_path, max_steps=1).train()
+    assert "An epoch has about " in capsys.readouterr().err
 
 
 def test_leaving_out_the_callback_or_the_collator_is_refused(data, args):

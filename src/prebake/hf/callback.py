@@ -166,14 +166,14 @@ class Feeder(TrainerCallback):
         order, step_rows = self._run.order, self._positions.sharing.step_rows
         if self._train.order.sequential and self._position:  # counting would build what a resumed stream has passed
             return f"prebake: a step holds {step_rows:,} rows, and training ends at step {state.max_steps:,}."
-        info = order.info()
+        info, about = order.info(), "about " * order.sequential  # a stream estimates from its beginning
         sources = info["sources"].values()
         examples = sum(one["documents"] - one["dropped_documents"] for one in sources) / sum(
             one["rows"] for one in sources
         )
         return (
             f"prebake: a row holds {examples:,.1f} examples on average, and a step {step_rows:,} rows. An epoch has "
-            f"{-(-info['rows_per_epoch'] // step_rows):,} steps, and training ends at step {state.max_steps:,}."
+            f"{about}{-(-info['rows_per_epoch'] // step_rows):,} steps, and training ends at step {state.max_steps:,}."
         )
 
     def _save(self, state: Any) -> None:
