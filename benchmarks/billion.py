@@ -18,7 +18,7 @@ from prebake.recipe.schema import RowSettings
 from prebake.store.folder import LAYOUTS, MANIFEST, SHARDS, Folder
 from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, encode_manifest, read_manifest, version_of
 from prebake.store.pages import PAGE_BLOCKS, pack_page
-from prebake.store.shard import Shard, serialize_shard, shard_path, split_counts
+from prebake.store.shard import serialize_shard, shard_path
 from prebake.store.versions import replace_manifest
 
 SHARD_DOCUMENTS = 1400  # about what 4 MiB of web text holds, at 700 tokens each
@@ -60,8 +60,8 @@ def synthesize(root, documents):
     offsets = np.cumsum([0, *rng.lognormal(6.05, 1, SHARD_DOCUMENTS).astype(np.int64) + 1])
     tokens = rng.integers(0, 50257, offsets[-1], np.uint16)
     batch = DocumentBatch(tokens, offsets)
-    stored = serialize_shard(batch, SHARD_DOCUMENTS, 50257).write(str(root), shard_path("real"))
-    shard = Shard(stored.path, stored.size, stored.checksum, *split_counts(batch, SHARD_DOCUMENTS))
+    shard, serialized = serialize_shard(batch, SHARD_DOCUMENTS, 50257)
+    serialized.write(str(root), shard.path)
     page = pack_page(Folder(str(root)), str(root), [shard] * PAGE_BLOCKS, "train", settings, False)
     count = -(-documents // (SHARD_DOCUMENTS * PAGE_BLOCKS))
     shards = [replace(shard, path=shard_path(key_of(number))) for number in range(count * PAGE_BLOCKS)]

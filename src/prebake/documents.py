@@ -113,16 +113,10 @@ class DocumentBatch:
             names[number] = names.get(number, b"") + name.tobytes()
         return names
 
-    def same_tokens(self, other: "DocumentBatch") -> bool:
-        """Whether a shard of either would hold the same documents, masks, columns and images."""
-        ours, theirs = ({name: c.tobytes() for name, c in one.stored_columns().items()} for one in (self, other))
-        pairs = (self.offsets, other.offsets), (self.tokens, other.tokens), (self.trained, other.trained)
-        return ours == theirs and all(np.array_equal(*pair) for pair in (*pairs, (self.images, other.images)))
-
 
 @dataclass
 class Tally:
-    """What became of some records besides documents. Skips and notes are counted by the codes of messages.py."""
+    """What became of some records besides documents. Skips and notes are counted by the reasons of messages.py."""
 
     engine: str = ""
     records: int = 0  # good and bad; one may give several documents or skips

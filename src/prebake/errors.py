@@ -45,15 +45,13 @@ class DamagedFile(MissingFile):
 class BadRecord(Exception):
     """One record cannot be used. The pipeline adds its place and the offer of `--on-error skip`.
 
-    `cause` starts in lower case and `way_out` with a capital; neither ends in a full stop. Shards store both, so they
-    are frozen codes: see messages.py. A cause that quotes a library or a path needs a `code`, to be stored instead.
+    `cause` starts in lower case and `way_out` with a capital; neither ends in a full stop.
     """
 
-    def __init__(self, cause: str, way_out: str = "Correct the record", code: str | None = None) -> None:
-        super().__init__(cause, way_out, code)
+    def __init__(self, cause: str, way_out: str = "Correct the record") -> None:
+        super().__init__(cause, way_out)
         self.cause = cause
         self.way_out = way_out
-        self.code = code
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -1,9 +1,8 @@
 """Every key and fingerprint: what names a stored file, what decides its reuse, and what a saved state must match.
 
-Users' datasets and checkpoints hold these values, so each function must give the same result for ever. They take plain
-values, and never prebake's own source, the name of a class, or the wording of a message. tests/golden pins them.
+They take plain values, and never prebake's own source, the name of a class, or the wording of a message.
 
-    tokenizer_key, transform_key, the settings  ->  settings_key  ->  source_key  +  unit_digest  ->  shard_key
+    tokenizer_key, transform_key, the settings  ->  settings_key  ->  source_key  +  unit_digest  ->  unit_key
     the shards' checksums                       ->  data_fingerprint, which a state of prepared rows holds
     settings_key, the files' names and sizes    ->  stream_fingerprint, which a state of streamed rows holds
 """
@@ -20,8 +19,8 @@ import xxhash
 from prebake.files import Chunk, redact, unsealed
 from prebake.recipe.schema import Recipe, RowSettings, Settings, Source, Split
 
-# Part of every shard's name. Raise it when the same input and settings must give other shards than before.
-BUILD_VERSION = 1
+# Part of every shard's name. Raise it when the same input and settings must give other documents than before.
+BUILD_VERSION = 2
 # Raise it when companions must hold more. Those of stored shards are then written again, and the shards stay.
 COMPANION_VERSION = 1
 # Raise it when signatures or the working files of a search for duplicates take another form.
@@ -154,13 +153,13 @@ def unit_digest(sections: Iterable[tuple[msgspec.Struct, int | None, memoryview]
     return hasher.hexdigest()
 
 
-def shard_key(source: str, digest: str) -> str:
+def unit_key(source: str, digest: str) -> str:
     return key_of(source, digest)
 
 
-def corrected_shard_key(key: str, checksum: str) -> str:
-    """Names a shard beside an earlier release's wrong one, which must stay for the states that were saved on it."""
-    return key_of(key, checksum)
+def shard_key(unit: str, checksum: str) -> str:
+    """Names a shard. A unit may give other documents, as with other image files, and they never replace the first."""
+    return key_of(unit, checksum)
 
 
 def split_lot(ids: Chunk) -> int:

@@ -1,9 +1,4 @@
-"""The reasons that shards store, and the words that users read for them.
-
-A shard's bytes hold the reasons for its skips, notes and bad records, and saved states hold a hash of those bytes. So
-each reason is a frozen code, although it reads like English: those below, and the cause and the way out of every
-`BadRecord`. To say something in other words, leave its code alone and add it to `_WORDS`.
-"""
+"""The reasons by which skips and notes are counted, and the advice that goes with them."""
 
 import re
 from collections.abc import Mapping
@@ -26,7 +21,7 @@ NOTHING_TRAINED_BEFORE_CUT = "nothing to train in the first {:,} tokens"
 TOO_FEW_TOKENS = "fewer than {:,} tokens"
 TOO_MANY_TOKENS = "more than {:,} tokens"
 TOO_LONG = "{} longer than {:,}"
-UNUSED = "in neither split"
+UNUSED = "in neither split, by the train and validation shares"
 
 # Notes: what else was changed, or is worth a warning.
 CODE_FENCE = "closing code fence ignored"
@@ -66,32 +61,10 @@ OTHER_PROMPTS = "the sides of a pair differ before their replies"
 # Every such record has one of these notes. They only give the shares in `info`, and are nothing to tell the user of.
 STATISTICS = (CHOSEN_LONGER, CHOSEN_NOT_LONGER, DESIRABLE, UNDESIRABLE)
 
-# Never add to these. Any other note goes into the shard's companion alone, so that counting it changes no shard.
-_NOTES_IN_SHARDS = (
-    *(CODE_FENCE, CUT, LACKING, LOST_REASONING, LOST_TOOLS, NO_END, NO_END_TOKEN, PADDING, REPEATED_HEADER, SPELLED),
-    *(SURROGATES, TITLE_ROW),
-)
-
-_IMAGES_NEED = (
+IMAGES_NEED = (
     "Video and audio are not supported. Images need a vision model's name or processor as the tokenizer, and "
     "--images COLUMN if few records have any."
 )
-# From a code to the words for it, where those are not the code itself.
-_WORDS = {
-    "this is preference data ({}), and preference pairs are not supported": "this is preference data ({}), but the "
-    "source is not read as pairs or as feedback",
-    "To fine-tune on the preferred replies alone, pick them out in a transform": "Keep such records in a source of "
-    "their own, and name a pair's columns with --prompt, --chosen and --rejected. To fine-tune on one side of "
-    "pairs, name it with --completion",
-    'this record comes with images ("{}"), and only text is supported': 'this record comes with images ("{}"), but '
-    "the source is read as text alone",
-    'this record comes with {} ("{}"), and only text is supported': 'this record comes with {} ("{}"), which prebake '
-    "does not support",
-    "If its text stands alone, drop that column in a transform": f"{_IMAGES_NEED} If the text stands alone, drop that "
-    "column in a transform",
-    "Remove it with a transform: only text is supported": f"{_IMAGES_NEED} Otherwise, remove it with a transform",
-    UNUSED: "in neither split, by the train and validation shares",
-}
 
 NO_ORIGINS = (
     "This dataset was prepared before origins were stored, so its documents do not name their records.\n"
@@ -132,46 +105,35 @@ ADVICE = {
 }
 
 
-def words(code: str) -> str:
-    """What users read for a stored reason. The values in the code fill the `{}` of its words."""
-    for known, wording in _WORDS.items():
-        if match := _match(known, code):
-            return wording.format(*match.groups())
-    return code
-
-
 def by_reason(counts: Mapping[str, int]) -> str:
     """Counts of skips or notes as a phrase, the largest first."""
     ordered = sorted(counts.items(), key=lambda item: -item[1])
-    return ", ".join(f"{count:,} ({words(code)})" for code, count in ordered)
+    return ", ".join(f"{count:,} ({reason})" for reason, count in ordered)
 
 
-def advice_on(code: str) -> str:
-    """What to do about a note, or nothing if it deserves no warning. The code's values fill the `{}` of the advice."""
+def advice_on(reason: str) -> str:
+    """What to do about a note, or nothing if it deserves no warning. Its values fill the `{}` of the advice."""
     for known, advice in ADVICE.items():
-        if match := _match(known, code):
+        if match := _match(known, reason):
             return advice.format(*match.groups())
     return ""
 
 
-def with_other_names(code: str) -> str:
-    """One code for all the notes that differ from this one only in the name that they hold."""
-    return next((known.format("(one of many)") for known in (UNREAD_KEY, UNREAD_VARIABLE) if _match(known, code)), code)
+def with_other_names(reason: str) -> str:
+    """One note for all the notes that differ from this one only in the name that they hold."""
+    return next(
+        (known.format("(one of many)") for known in (UNREAD_KEY, UNREAD_VARIABLE) if _match(known, reason)), reason
+    )
 
 
 def note_warnings(source: str, notes: Mapping[str, int]) -> list[str]:
     """A warning for each of a source's notes that has advice."""
     return [
-        f'Source "{source}": {words(code)} ({"once" if count == 1 else f"{count:,} times"}). {advice}'
-        for code, count in sorted(notes.items())
-        if count and (advice := advice_on(code))
+        f'Source "{source}": {reason} ({"once" if count == 1 else f"{count:,} times"}). {advice}'
+        for reason, count in sorted(notes.items())
+        if count and (advice := advice_on(reason))
     ]
 
 
-def shard_notes(notes: Mapping[str, int]) -> dict[str, int]:
-    """Those of a unit's notes that its shard holds."""
-    return {code: count for code, count in notes.items() if any(_match(known, code) for known in _NOTES_IN_SHARDS)}
-
-
-def _match(known: str, code: str) -> re.Match[str] | None:
-    return re.fullmatch("(.*)".join(map(re.escape, re.split(r"\{[^}]*\}", known))), code, re.DOTALL)
+def _match(known: str, reason: str) -> re.Match[str] | None:
+    return re.fullmatch("(.*)".join(map(re.escape, re.split(r"\{[^}]*\}", known))), reason, re.DOTALL)

@@ -3,6 +3,7 @@
 import random
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from prebake.documents import DocumentBatch
@@ -12,7 +13,7 @@ from prebake.recipe.schema import SPLITS, RowSettings
 from prebake.store.folder import MANIFEST, Folder
 from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, encode_manifest
 from prebake.store.pages import group_pages, pack_page
-from prebake.store.shard import Shard, serialize_shard, shard_path, split_counts
+from prebake.store.shard import serialize_shard, shard_path
 
 PAD = 0
 SOURCE_IDS = 10**7  # source number n has the ids above n times this
@@ -46,10 +47,9 @@ def make(root, sources, **row_settings):
 
 def write_shard(root, path, *, tokens, offsets, mask, train_documents, replace=False):
     documents = DocumentBatch(tokens, offsets, mask)
-    stored = serialize_shard(documents, train_documents, 2 ** (8 * tokens.itemsize)).write(
-        str(root), path, replace=replace
-    )
-    return Shard(path, stored.size, stored.checksum, *split_counts(documents, train_documents))
+    shard, serialized = serialize_shard(documents, train_documents, 2 ** (8 * tokens.itemsize))
+    serialized.write(str(root), path, replace=replace)
+    return msgspec.structs.replace(shard, path=path)
 
 
 def _source(root, number, name, made, settings):

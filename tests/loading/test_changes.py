@@ -5,7 +5,6 @@ import pickle
 import shutil
 from collections import Counter
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,14 +14,13 @@ from msgspec.structs import replace
 
 import prebake
 from prebake.documents import DocumentBatch
-from prebake.identity import corrected_shard_key
 from prebake.loading.dataset import stored_of
 from prebake.loading.rows import order_of
 from prebake.loading.state import resume
 from prebake.recipe.schema import RowSettings
 from prebake.store import packing, pages
 from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, encode_manifest
-from prebake.store.shard import Shard, serialize_shard, shard_path, split_counts
+from prebake.store.shard import serialize_shard, shard_path
 from prebake.store.versions import replace_manifest
 from prebake.torch import Loader
 from tests.loading.made import SOURCE_IDS, Made, ids, lengths, make, write_shard
@@ -67,9 +65,9 @@ class World:
         for start in range(0, len(self.documents[name]), 3):
             some = self.documents[name][start : start + 3]
             batch = DocumentBatch(np.concatenate(some).astype(np.uint32), np.cumsum([0, *map(len, some)]))
-            serialized = serialize_shard(batch, len(some), 2**31)
-            stored = serialized.write(str(self.root), shard_path(serialized.checksum), replace=False)
-            shards.append(Shard(stored.path, stored.size, stored.checksum, *split_counts(batch, len(some))))
+            shard, serialized = serialize_shard(batch, len(some), 2**31)
+            serialized.write(str(self.root), shard.path)
+            shards.append(shard)
         tuning = name in self.tuning
         return SourceEntry(
             name=name, kind="text", fine_tuning=tuning, weight=None, skips={}, notes={}, shards=shards, layouts={}
@@ -179,25 +177,6 @@ def test_new_documents_mix_evenly_into_the_rest_of_the_pass(tmp_path):
     rest = rows_of(loaded(world.publish(["web"]).rows(seq_len=8), 2, state, True))
     shares = [np.mean(part) for part in np.array_split([row[0] not in old for row in rest], 4)]
     assert max(shares) - min(shares) < 0.06 < min(shares)
-
-
-def test_a_state_on_shards_that_an_upgrade_corrected_ends_its_pass_on_them(tmp_path, caplog):
-    data = make(tmp_path, Made([8] * 6, per_shard=3), seq_len=8, shuffle=False, epochs=2)
-    state, manifest = after(data.rows(), 1, 2), stored_of(data).manifest
-    first, wrong = manifest.sources[0].shards
-    batch = DocumentBatch(np.arange(101, 125, dtype=np.uint32), np.arange(0, 25, 8))
-    serialized = serialize_shard(batch, 3, 2**31)
-    key = corrected_shard_key(Path(wrong.path).stem, serialized.checksum)
-    stored = serialized.write(str(tmp_path), shard_path(key), replace=False)
-    right = replace(wrong, path=stored.path, size=stored.size, checksum=stored.checksum)
-    source = replace(manifest.sources[0], shards=[first, right], layouts={})
-    replace_manifest(str(tmp_path), encode_manifest(replace(manifest, sources=[source])))
-
-    with pytest.raises(prebake.UsageError, match=f"(?s)this release corrects.*{data.version}.*allow_changes"):
-        loaded(prebake.open(tmp_path).rows(), 1, state)
-    rest = rows_of(loaded(prebake.open(tmp_path).rows(), 1, state, True))
-    assert [row[0] for row in rest] == [17, 25, 33, 41, 1, 9, 17, 101, 109, 117]
-    assert "from the next pass on" in caplog.text
 
 
 def test_a_strides_overlap_is_trained_once(tmp_path):

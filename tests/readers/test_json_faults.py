@@ -4,7 +4,6 @@ import sys
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-
 from prebake.readers.json_faults import first_fault
 
 VALUES = st.recursive(

@@ -15,8 +15,7 @@ from prebake.readers import Unit
 from prebake.recipe.schema import Source
 from prebake.records.columns import optional
 from prebake.records.images.reading import UnitImages
-from prebake.store.companion import ID, LINE_START, NUMBER, SECTION, RecordId
-from prebake.store.shard import Reject
+from prebake.store.companion import ID, LINE_START, NUMBER, SECTION, RecordId, Reject
 
 if TYPE_CHECKING:
     from prebake.records.encoder import Encoder
@@ -26,8 +25,7 @@ class EncodedUnit(NamedTuple):
     documents: DocumentBatch  # with the columns that a companion keeps
     train_documents: int  # these come first; the others are held out
     tally: Tally
-    rejects: list[Reject]  # with their causes in full
-    reject_codes: list[Reject]  # the same, as a shard stores them
+    rejects: list[Reject]
 
 
 def encode_unit(encoder: "Encoder", unit: Unit, source: Source, images: UnitImages | None = None) -> EncodedUnit:
@@ -58,8 +56,7 @@ def encode_unit(encoder: "Encoder", unit: Unit, source: Source, images: UnitImag
         tally.skips += Counter({messages.UNUSED: len(documents) - len(train) - len(validation)})
         documents, train_documents = documents.take(np.concatenate([train, validation])), len(train)
     rejects = [Reject(*position, error.cause, error.way_out) for position, error in bad]
-    codes = [Reject(*position, error.code or error.cause, error.way_out) for position, error in bad]
-    return EncodedUnit(documents, train_documents, tally, rejects, codes)
+    return EncodedUnit(documents, train_documents, tally, rejects)
 
 
 def _hashes(documents: DocumentBatch) -> NDArray[np.uint64]:

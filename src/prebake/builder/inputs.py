@@ -81,19 +81,11 @@ def _without_validation_files(recipe: Recipe, listed: list[list[FileInfo]]) -> l
     return kept
 
 
-def former_tokenizer_key(recipe: Recipe) -> str | None:
-    """The key that release 0.1 gave the recipe's tokenizer, or None if it cannot be loaded that way."""
-    try:
-        return _load_tokenizer(recipe, former=True).key
-    except (StorageError, UsageError):
-        return None
-
-
-def _load_tokenizer(recipe: Recipe, former: bool = False) -> TokenizerSpec:
+def _load_tokenizer(recipe: Recipe) -> TokenizerSpec:
     tokenizer, end, added = recipe.tokenizer, recipe.end_token, recipe.add_special_tokens
     if added:
-        tokenizer = with_special_tokens(load_tokenizer(tokenizer, None if end in added else end, former=former), added)
-    return load_tokenizer(tokenizer, end, former=former)
+        tokenizer = with_special_tokens(load_tokenizer(tokenizer, None if end in added else end), added)
+    return load_tokenizer(tokenizer, end)
 
 
 def _find_tokenizer(recipe: Recipe, output: str | None) -> TokenizerSpec:

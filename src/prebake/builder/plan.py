@@ -125,10 +125,6 @@ class Plan:
         )
         return list(map(self._screened, plain))
 
-    def with_tokenizer_key(self, key: str) -> "Plan":
-        """A plan that gives the fingerprints of another tokenizer. It is not for building."""
-        return Plan(dataclasses.replace(self.settings, tokenizer=replace(self.settings.tokenizer, key=key)), self.tasks)
-
     def tasks_of(self, source: int) -> list[Task]:
         return [task for task in self.tasks if task.source == source]
 

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 
 from prebake import files, readers
 from prebake.errors import BadRecord
-from prebake.messages import words
 from prebake.places import Place
-from prebake.store.shard import Reject
+from prebake.store.companion import Reject
 
 # (file, offset of a byte range) -> the lines before it, where finished tasks tell that without another read
 KnownLines = Mapping[tuple[str, int], int]
@@ -43,7 +42,7 @@ def explain(rejected: Rejected, known: KnownLines | None = None, *, offer_skip: 
     """The message for a bad record: where it lies, what is wrong, and what to do."""
     reject = rejected.reject
     offer = ", or pass --on-error skip to set such records aside" if offer_skip else ""
-    return f"{place_of(rejected.place, reject.number, known)}: {words(reject.cause)}.\n{words(reject.way_out)}{offer}."
+    return f"{place_of(rejected.place, reject.number, known)}: {reject.cause}.\n{reject.way_out}{offer}."
 
 
 def explain_record(place: Place, number: int, bad: BadRecord) -> str:

@@ -10,7 +10,7 @@ from prebake.builder.plan import where
 from prebake.builder.receipts import BuiltUnit
 from prebake.builder.rejects import KnownLines, number_in_file
 from prebake.errors import DataError
-from prebake.messages import BAD_RECORD, by_reason, words
+from prebake.messages import BAD_RECORD, by_reason
 from prebake.recipe.schema import Source
 from prebake.store.companion import CompanionReader
 from prebake.store.folder import Folder
@@ -59,5 +59,5 @@ def reject_lines(folder: Folder, source: str, units: Iterable[BuiltUnit], known:
                 at = {"from_byte": place.start, place.noun: reject.number + 1}
             else:
                 at = {place.noun: number_in_file(place, reject.number, known)}
-            line = {"source": source, "file": place.url, **at, "reason": words(reject.cause)}
+            line = {"source": source, "file": place.url, **at, "reason": reject.cause}
             yield msgspec.json.encode(line) + b"\n"

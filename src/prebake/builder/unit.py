@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
-from prebake import files, identity, messages, readers
+from prebake import files, identity, readers
 from prebake.builder.encode import EncodedUnit, encode_unit
 from prebake.builder.plan import BuildSettings
 from prebake.builder.receipts import BuiltUnit, Receipts
@@ -19,25 +19,13 @@ from prebake.errors import StorageError
 from prebake.readers import Task, Unit
 from prebake.recipe.schema import RowSettings, Split
 from prebake.records.images.reading import UnitImages
-from prebake.records.kinds import kind_of
 from prebake.records.recognition import is_fine_tuning, needed_columns
 from prebake.store import pages
-from prebake.store.checksums import encode_page_checksums
-from prebake.store.companion import CompanionReader, UnitFacts, write_companion
+from prebake.store.companion import CompanionReader, Reject, UnitFacts, write_companion
 from prebake.store.folder import Folder
 from prebake.store.images import is_whole
 from prebake.store.manifest import Page
-from prebake.store.shard import (
-    Reject,
-    Shard,
-    ShardReader,
-    companion_path,
-    image_count,
-    serialize_shard,
-    shard_path,
-    split_counts,
-)
-from prebake.store.tensors import Serialized
+from prebake.store.shard import Shard, companion_path, serialize_shard
 
 if TYPE_CHECKING:
     from prebake.records.encoder import Encoder
@@ -105,18 +93,23 @@ class UnitBuilder:
         self.check_rejects(unit, encoded.rejects)
         if images:
             images.store(self.folder, encoded.documents.images)
-        shard, page_checksums, kept, holds_them = self._store_shard(source, unit, encoded)
-        tally = encoded.tally
-        former = self.serialize(encoded, encoded.rejects).checksum if encoded.rejects != encoded.reject_codes else ""
-        facts = UnitFacts(shard, dict(tally.skips), dict(tally.notes), former, page_checksums, tally.records)
-        columns = encoded.documents.columns if holds_them else {}
+        documents, train_documents, tally, rejects = encoded
+        unit_key = identity.unit_key(self.settings.source_keys[source], unit.digest)
+        shard, serialized = serialize_shard(documents, train_documents, self.settings.tokenizer.vocab_size, unit_key)
+        written = self.folder.write_once(shard, serialized)
+        facts = UnitFacts(shard, dict(tally.skips), dict(tally.notes), tally.records)
         key = self._companion_key(source, unit)
         if images:  # the same records give other results with other image files
-            key = identity.key_of(key, shard.checksum, encoded.rejects)
-        shard = write_companion(self.folder.url, key, facts, columns, encoded.rejects, outdated or bool(images))
+            key = identity.key_of(key, shard.checksum, rejects)
+        shard = write_companion(self.folder.url, key, facts, documents.columns, rejects, outdated or bool(images))
         if images:
             write_watch_list(self.folder, self._watch_key(source, unit), key, images.stamps)
-        return replace(_described(shard, unit, facts), engine=tally.engine, disagreed=tally.disagreed, reused=kept)
+        elif self.settings.transforms[source]:  # it may have given another builder other results, and the first stand
+            companion = CompanionReader(self.folder.open_path(companion_path(key)))
+            shard, facts = companion.shard(key), companion.facts
+        return replace(
+            _described(shard, unit, facts), engine=tally.engine, disagreed=tally.disagreed, reused=not written
+        )
 
     def reuse(self, source: int, unit: Unit) -> BuiltUnit:
         """The unit as it is stored. Raises FileNotFoundError if it has no companion, and StorageError for damage."""
@@ -152,46 +145,6 @@ class UnitBuilder:
     def pack_page(self, source: int, shards: list[Shard], split: Split, rows: RowSettings) -> Page:
         fine_tuning = is_fine_tuning(self.settings.recipe.sources[source])
         return pages.pack_page(self.folder, self.folder.url, shards, split, rows, fine_tuning)
-
-    def shard_paths(self, key: str, serialized: Serialized) -> tuple[str, str]:
-        """Where a shard lies, and where it lies instead if its unit does not decide its content.
-
-        That is so if it has images, or if an earlier release has put a wrong shard at the first place.
-        """
-        return shard_path(key), shard_path(identity.corrected_shard_key(key, serialized.checksum))
-
-    def _store_shard(self, source: int, unit: Unit, encoded: EncodedUnit) -> tuple[Shard, str, bool, bool]:
-        """The unit's shard, its page checksums, whether it was there already, and whether it holds these documents.
-
-        A sound shard is never overwritten, since saved states depend on it. One from an earlier release may hold other
-        documents. If its kind has been corrected since, the right ones are stored beside it. Otherwise a transform
-        must have given another result this time, and the stored one stands.
-        """
-        key = identity.shard_key(self.settings.source_keys[source], unit.digest)
-        counts = split_counts(encoded.documents, encoded.train_documents)
-        serialized = self.serialize(encoded, encoded.reject_codes)
-        paths = self.shard_paths(key, serialized)
-        for path in paths[1:] if self.settings.recipe.sources[source].images else paths:
-            try:
-                stored = ShardReader(self.folder.open_path(path))
-                stored.file.verify()
-            except (FileNotFoundError, StorageError) as error:
-                written = serialized.write(self.folder.url, path, replace=isinstance(error, StorageError))
-                shard = Shard(
-                    path, written.size, written.checksum, *counts, images=image_count(encoded.documents.images)
-                )
-                return shard, encode_page_checksums(serialized.data), False, True
-            shard = stored.entry(path)
-            same = (shard.train, shard.validation) == counts and stored.documents().same_tokens(encoded.documents)
-            if same or not kind_of(self.settings.recipe.sources[source]).revision:
-                break
-        data = stored.file.read_bytes(stored.file.data_start, shard.size - stored.file.data_start)
-        return shard, encode_page_checksums(data), True, same
-
-    def serialize(self, encoded: EncodedUnit, rejects: list[Reject]) -> Serialized:
-        documents, train_documents, tally, *_ = encoded
-        vocab_size, notes = self.settings.tokenizer.vocab_size, messages.shard_notes(tally.notes)
-        return serialize_shard(documents, train_documents, vocab_size, tally.skips, notes, rejects)
 
     def _companion_key(self, source: int, unit: Unit) -> str:
         ids = [section.beside for section in unit.sections]

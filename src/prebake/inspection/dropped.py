@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from prebake.loading.stored import StoredDataset
-from prebake.messages import words
 from prebake.places import Origin
 from prebake.store.drops import Drop, read_drops
 from prebake.store.manifest import SourceEntry
@@ -44,7 +43,7 @@ def dropped_with_matches(
         similarity = None if drop.item else round(drop.similarity, 3)
         document = quoted(source, position, drop.document)
         match = Quoted(*drop.item) if drop.item else match
-        return Dropped(source.name, words(drop.reason), similarity, document, match)
+        return Dropped(source.name, drop.reason, similarity, document, match)
 
     given: Counter[str] = Counter()
 

@@ -4,7 +4,7 @@ import logging
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import repeat
+from itertools import islice, repeat
 
 import msgspec
 import numpy as np
@@ -15,13 +15,14 @@ from prebake.builder.plan import BuildSettings, make_plan
 from prebake.builder.queue import TaskQueue
 from prebake.builder.receipts import BuiltUnit
 from prebake.builder.unit import UnitBuilder
+from prebake.documents import DocumentBatch
 from prebake.errors import DataError, StorageError
 from prebake.readers import Task, Unit
 from prebake.recipe.schema import Recipe
 from prebake.store.folder import Folder
 from prebake.store.images import images_of, read_image
 from prebake.store.manifest import Manifest
-from prebake.store.shard import Shard, ShardReader
+from prebake.store.shard import Shard, ShardReader, shard_digest, shard_path
 from prebake.store.tensors import Stored
 from prebake.store.tokenizer import faulty_tokenizer_files, read_tokenizer
 
@@ -65,15 +66,42 @@ def verify_ids(url: str, manifest: Manifest, workers: int | None) -> None:
             {**recorded, "tokenizer": tokenizer, "engine": "reference", "decontaminate": ()}, Recipe
         )
         plan = make_plan(find_inputs(recipe))
-    with TaskQueue(_Checker(plan.settings, url, keys), "local", workers) as queue:
+    checker = _Checker(plan.settings, url, keys)
+    with TaskQueue(checker, "local", workers) as queue:
         results = queue.build(plan.tasks, afresh=True)
-    found = [unit.shard.path for units in results for unit in units if unit.shard.size]
-    if found != [shard.path for source in manifest.sources if not source.lenders for shard in source.shards]:
+    found = [
+        (task, number, unit)
+        for task, units in zip(plan.tasks, results, strict=True)
+        for number, unit in enumerate(units)
+        if unit.shard.digest
+    ]
+    stored = [shard for source in manifest.sources if not source.lenders for shard in source.shards]
+    if len(found) != len(stored):
         raise DataError(f"The inputs of {files.display(url)} are not those that it was prepared from.\n{_CHANGED}")
+    for (task, number, unit), shard in zip(found, stored, strict=True):
+        place, key = files.display(unit.places[0].url), unit.shard.path
+        # Most shards of formats 1 and 2 are named by their unit alone.
+        if shard.path not in (shard_path(identity.shard_key(key, shard.checksum)), shard_path(key)):
+            raise DataError(f"{place} has changed since the dataset was prepared.\n{_CHANGED}")
+        documents = ShardReader(checker.folder.open(shard)).documents()
+        if shard_digest(documents, shard.train.documents) != unit.shard.digest:
+            expected = checker.encode(task.source, next(islice(checker.read_units(task), number, None))).documents
+            raise DataError(
+                f"{files.display(checker.folder.address(shard.path))}, document "
+                f"{_first_difference(documents, expected)} (from {place}): the stored ids or mask differ from the "
+                "reference's.\nIf the transform is as it was, prepare again with --engine reference, and report it."
+            )
+
+
+def _first_difference(stored: DocumentBatch, expected: DocumentBatch) -> int:
+    shared = min(len(stored.tokens), len(expected.tokens))
+    differs = stored.tokens[:shared] != expected.tokens[:shared]
+    differs |= stored.trained[:shared] != expected.trained[:shared]
+    return int(np.searchsorted(expected.offsets, differs.argmax() if differs.any() else shared, "right")) - 1
 
 
 class _Checker(UnitBuilder):
-    """A builder that compares instead of writing. `keys` are the source keys that the dataset was built with."""
+    """A builder that writes nothing. `keys` are the source keys that the dataset was built with."""
 
     def __init__(self, settings: BuildSettings, output: str, keys: list[str]) -> None:
         super().__init__(settings, output)
@@ -84,26 +112,8 @@ class _Checker(UnitBuilder):
         return list(units)
 
     def build_unit(self, source: int, unit: Unit) -> BuiltUnit:
-        place = files.display(unit.places[0].url)
-        encoded = self.encode(source, unit)
-        expected = encoded.documents
-        if not len(expected):  # the manifest lists no shard without documents
-            return BuiltUnit(Shard("", 0, ""), unit.size, unit.progress, 0)
-        key = identity.shard_key(self._keys[source], unit.digest)
-        paths = reversed(self.shard_paths(key, self.serialize(encoded, encoded.reject_codes)))
-        if not (path := next((path for path in paths if files.exists(self.folder.join(path))), None)):
-            raise DataError(f"{place} has changed since the dataset was prepared.\n{_CHANGED}")
-        reader = ShardReader(self.folder.open_path(path))
-        if not (stored := reader.documents()).same_tokens(expected):
-            shared = min(len(stored.tokens), len(expected.tokens))
-            differs = stored.tokens[:shared] != expected.tokens[:shared]
-            differs |= stored.trained[:shared] != expected.trained[:shared]
-            document = (
-                int(np.searchsorted(expected.offsets, differs.argmax() if differs.any() else shared, "right")) - 1
-            )
-            raise DataError(
-                f"{files.display(reader.file.url)}, document {document} (from {place}): the stored ids or mask differ "
-                "from the reference's.\n"
-                "If the transform is as it was, prepare again with --engine reference, and report it."
-            )
-        return BuiltUnit(reader.entry(path), unit.size, unit.progress, 0)
+        """Its shard has the unit's key for a path. It has no digest if it is empty, as no manifest lists it then."""
+        documents, train_documents, *_ = self.encode(source, unit)
+        digest = shard_digest(documents, train_documents) if len(documents) else ""
+        shard = Shard(identity.unit_key(self._keys[source], unit.digest), 0, "", digest=digest)
+        return BuiltUnit(shard, unit.size, unit.progress, 0, places=unit.places[:1])

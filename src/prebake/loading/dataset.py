@@ -14,6 +14,7 @@ from prebake.loading.order import judged_kind
 from prebake.loading.prepared import PreparedOrder
 from prebake.loading.rows import Rows
 from prebake.loading.stored import StoredDataset
+from prebake.migrations.reasons import reworded
 from prebake.recipe.schema import SPLITS, Split
 from prebake.recipe.values import parse_cache_limit
 from prebake.store.cache import ChunkCache
@@ -38,7 +39,9 @@ class Dataset:
     ) -> None:
         url = files.absolute(url)
         limit = parse_cache_limit(cache_limit)
-        self._stored = _opened(url, read_version(url, version), files.absolute(cache) if cache else None, limit)
+        self._stored = _opened(
+            url, reworded(read_version(url, version)), files.absolute(cache) if cache else None, limit
+        )
 
     def __repr__(self) -> str:
         return f"<prebake dataset at {files.display(self._stored.folder.url)}>"

@@ -53,7 +53,7 @@ class ArrowRows(Parser, frozen=True, tag="ArrowRows"):
         except UnicodeDecodeError:
             return BadRecord("a string is not valid UTF-8", "Write the file again with its text as UTF-8")
         except _UNREADABLE as error:
-            return BadRecord(f"a value cannot be read ({error})", code="a value cannot be read")
+            return BadRecord(f"a value cannot be read ({error})")
 
 
 def _rows(batch: Any) -> list[Record]:

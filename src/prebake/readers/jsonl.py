@@ -8,7 +8,6 @@ from typing import Any, Self
 import msgspec
 
 from prebake.errors import BadRecord
-from prebake.readers.json_faults import first_fault
 from prebake.readers.unit import OVERSIZE, Numbered, Parser, Record, Section, not_utf8, too_large
 
 MAX_DEPTH = 100
@@ -138,9 +137,9 @@ def _decode_leniently(text: str) -> Any:
         return json.loads(text, parse_float=_float)
     except RecursionError:
         raise _nested() from None
-    except json.JSONDecodeError:
-        cause, position = first_fault(text)
-        if position >= len(text):
+    except json.JSONDecodeError as error:
+        cause, position = error.msg[0].lower() + error.msg[1:].removesuffix(" at"), error.pos
+        if position >= len(text) or cause.startswith("unterminated string"):
             raise BadRecord("the JSON is cut short", "Complete the record, or copy the file again") from None
         raise BadRecord(f"not valid JSON: {cause} near {text[max(position - 20, 0) : position + 20]!r}") from None
     except ValueError:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from prebake.errors import BadRecord
+from prebake.messages import IMAGES_NEED
 
 Record = dict[str, Any]
 
@@ -166,12 +167,17 @@ def refuse_unsupported(record: Record, verdicts: bool = False, one_side: bool = 
         preferences.append(present["label"])
     if preferences:
         raise BadRecord(
-            f"this is preference data ({quoted_names(preferences)}), and preference pairs are not supported",
-            "To fine-tune on the preferred replies alone, pick them out in a transform",
+            f"this is preference data ({quoted_names(preferences)}), but the source is not read as pairs or as "
+            "feedback",
+            "Keep such records in a source of their own, and name a pair's columns with --prompt, --chosen and "
+            "--rejected. To fine-tune on one side of pairs, name it with --completion",
         )
     for name, key in present.items():
         if name in _MEDIA:
+            why = (
+                "but the source is read as text alone" if _MEDIA[name] == "images" else "which prebake does not support"
+            )
             raise BadRecord(
-                f'this record comes with {_MEDIA[name]} ("{key}"), and only text is supported',
-                "If its text stands alone, drop that column in a transform",
+                f'this record comes with {_MEDIA[name]} ("{key}"), {why}',
+                f"{IMAGES_NEED} If the text stands alone, drop that column in a transform",
             )

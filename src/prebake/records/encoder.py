@@ -108,8 +108,7 @@ class Encoder:
         result = self._engine.encode(list(each("text", drafts)), literal)
         tally.engine, tally.disagreed = result.engine, result.disagreed
         for number, cause in result.failures.items():
-            code = "the tokenizer cannot encode this text"
-            tally.rejects.append((int(indices[number]), BadRecord(f"{code}: {cause}", code=code)))
+            tally.rejects.append((int(indices[number]), BadRecord(f"the tokenizer cannot encode this text: {cause}")))
         documents = DocumentBatch(result.ids, offsets_of(result.counts), columns={RECORD: indices})
         if not drafts[0].framed:
             openings = np.fromiter(each("opening", drafts), np.int64, len(drafts))

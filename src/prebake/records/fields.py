@@ -99,8 +99,7 @@ def render_record(template: Any, variables: dict[str, Any], record: Record, name
 def template_failure(template: str, error: Exception, record: Record) -> BadRecord:
     """The bad record for an error that a template over a record raised."""
     cause = f"{template} failed: {error}; this record has {quoted_names(record)}"
-    ours = any(isinstance(argument, _MissingColumn) for argument in error.args)
-    return BadRecord(cause, "Correct the template or the record", None if ours else f"{template} failed")
+    return BadRecord(cause, "Correct the template or the record")
 
 
 def _inspected(value: Any, inspect: Inspect) -> Any:

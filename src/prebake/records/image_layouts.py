@@ -67,7 +67,6 @@ def mark_images(entries: list[Any], listed: list[Reference], tags_are_text: bool
         raise BadRecord(
             f"{_MISMATCH}: the messages have {len(bare)}, and the record lists {len(listed)}{names}",
             f"Give each image one placeholder. If {_TAG} is meant as text, pass --special-tokens text",
-            _MISMATCH,
         )
     in_turn = iter([listed[n] for n in bare] if set(bare) == set(range(len(listed))) else listed)  # type: ignore[index]
     return marked, [place if isinstance(place, str | bytes) else next(in_turn) for place in places]

@@ -7,11 +7,11 @@ import logging
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from prebake.files import Chunk, display
-from prebake.identity import checksum_of
 from prebake.recipe.values import format_size
 from prebake.runtime.liveness import has_ended, this_machine
 
@@ -49,7 +49,9 @@ class ChunkCache:
     def has(self, key: str) -> bool:
         return os.access(self._path(key), os.F_OK)
 
-    def read(self, key: str, checksum: str, start: int = 0, stop: int | None = None) -> bytes | None:
+    def read(
+        self, key: str, is_sound: Callable[[bytes], bool], start: int = 0, stop: int | None = None
+    ) -> bytes | None:
         """Part of an entry, or None if the entry is absent or damaged."""
         try:
             descriptor = os.open(self._path(key), os.O_RDONLY)
@@ -60,7 +62,7 @@ class ChunkCache:
             copy = (status.st_ino, status.st_mtime_ns, status.st_size)
             if self._checked.get(key) == copy:
                 data = os.pread(descriptor, (status.st_size if stop is None else stop) - start, start)
-            elif checksum_of(whole := os.pread(descriptor, status.st_size, 0)) == checksum:
+            elif is_sound(whole := os.pread(descriptor, status.st_size, 0)):
                 self._remember(key, copy)
                 data = whole[start:stop]
             else:

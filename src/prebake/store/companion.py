@@ -13,12 +13,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prebake.documents import HASH, OPENING
-from prebake.store.shard import CompanionEntry, Reject, Shard, companion_path
+from prebake.store.shard import CompanionEntry, Shard, companion_path
 from prebake.store.tensors import TensorFile, json_tensor, serialize
 
 RecordId = str | int | None
 # The columns of a DocumentBatch that say which record of its unit each document was made from.
 SECTION, NUMBER, LINE_START, ID = "section", "number", "line_start", "id"
+
+
+class Reject(msgspec.Struct, frozen=True, array_like=True):
+    """A bad record, placed within its unit."""
+
+    section: int
+    number: int
+    cause: str
+    way_out: str
 
 
 class UnitFacts(msgspec.Struct, frozen=True):
@@ -27,8 +36,6 @@ class UnitFacts(msgspec.Struct, frozen=True):
     shard: Shard
     skips: dict[str, int]
     notes: dict[str, int]
-    former_shard_checksum: str = ""
-    shard_pages: str = ""  # the shard's page checksums, which `Folder.open` looks up
     records: int = 0  # in the unit, good and bad
 
 
@@ -44,13 +51,11 @@ class RecordPosition(NamedTuple):
 def write_companion(
     root: str, key: str, facts: UnitFacts, columns: Mapping[str, NDArray[Any]], rejects: Sequence[Reject], replace: bool
 ) -> Shard:
-    """Publish a companion, and return its shard's entry with it. `columns` is empty if the records are not known."""
-    tensors: dict[str, NDArray[Any]] = {}
+    """Publish a companion, and return its shard's entry with it."""
+    tensors = {HASH: columns[HASH]}
     for name in (SECTION, NUMBER, LINE_START, OPENING):
-        if name in columns and (name == NUMBER or columns[name].any()):  # the others are 0 where they are absent
+        if name == NUMBER or (name in columns and columns[name].any()):  # the others are 0 where they are absent
             tensors[name] = columns[name].astype(np.min_scalar_type(columns[name].max(initial=0)))
-    if HASH in columns:
-        tensors[HASH] = columns[HASH]
     if ID in columns:
         tensors[ID] = json_tensor(columns[ID].tolist())
     if rejects:
@@ -72,7 +77,6 @@ class CompanionReader:
         return _listed(self.facts, key, self._file.size, self._file.checksum)
 
     def rejects(self) -> list[Reject]:
-        """The unit's bad records, with their causes in full."""
         file = self._file
         return msgspec.json.decode(file.read("rejects").data, type=list[Reject]) if "rejects" in file.tensors else []
 
@@ -93,6 +97,4 @@ def _columns(file: TensorFile) -> dict[str, list[Any]]:
 
 
 def _listed(facts: UnitFacts, key: str, size: int, checksum: str) -> Shard:
-    return msgspec.structs.replace(
-        facts.shard, companion=CompanionEntry(key, size, checksum, facts.former_shard_checksum)
-    )
+    return msgspec.structs.replace(facts.shard, companion=CompanionEntry(key, size, checksum))

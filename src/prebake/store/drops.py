@@ -18,7 +18,7 @@ from prebake.store.tensors import TensorFile, json_tensor, serialize
 
 class Drop(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     document: int  # its number in the shard
-    reason: str  # a code of messages.py
+    reason: str  # one of messages.py
     match: tuple[int, int, int] | None = None  # another document: its source, its shard's position there, its number
     similarity: float = 1.0
     item: tuple[str, str] | None = None  # or else a test item: its place and its text

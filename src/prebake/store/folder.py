@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from prebake import files
 from prebake.errors import StorageError
 from prebake.identity import key_of
+from prebake.store.checksums import Checksums
 from prebake.store.lenders import lender_of, withdrawn
 from prebake.store.tensors import Serialized, Stored, TensorFile, missing
 
@@ -57,9 +58,10 @@ class Folder:
             except FileNotFoundError:
                 lent = lender_of(stored.path)
                 raise (withdrawn(*lent) if lent else missing(self.join(stored.path))) from None
-            if not files.is_remote(file.url) and (companion := stored.companion_file):
-                with suppress(FileNotFoundError, StorageError):  # the file's own, coarser checksums serve without it
-                    file.use_page_checksums(self.open_path(companion.path, companion).metadata.get("shard_pages"))
+            if not files.is_remote(file.url) and (other := stored.checksums_file):
+                with suppress(FileNotFoundError, StorageError, KeyError):  # the file's own, coarser checksums serve
+                    pages = self.open_path(other.path, other).metadata["shard_pages"]
+                    file.checksums = Checksums(file.size - file.data_start, pages)
             if len(self._open) >= 20_000:  # bounds the memory of headers
                 self._open = {}
             self._open[stored.path] = file
@@ -76,10 +78,16 @@ class Folder:
     def store(self, subfolder: str, serialized: Serialized) -> Stored:
         """Write a file that is named by its content, unless a sound copy is there already."""
         stored = serialized.describe(f"{subfolder}/{key_of(serialized.checksum)}.safetensors")
-        present = files.exists(self.join(stored.path))
-        if not (present and self.is_sound(stored)):
-            serialized.write(self.url, stored.path, replace=present)
+        self.write_once(stored, serialized)
         return stored
+
+    def write_once(self, stored: Stored, serialized: Serialized) -> bool:
+        """Write a file unless a sound copy is there already, and say whether it was written."""
+        present = files.exists(self.join(stored.path))
+        if present and self.is_sound(stored):
+            return False
+        serialized.write(self.url, stored.path, replace=present)
+        return True
 
     def is_open(self, stored: Stored) -> bool:
         return stored.path in self._open

@@ -12,13 +12,13 @@ from prebake import files
 from prebake.files.remote import read_around
 from prebake.identity import checksum_of
 from prebake.store.cache import ChunkCache
-from prebake.store.tensors import CHUNK, Stored, TensorFile, missing
+from prebake.store.checksums import CHUNK
+from prebake.store.tensors import FIRST_READ, Stored, TensorFile, missing
 
 Opener = Callable[[Stored], TensorFile]
 
 _DOWNLOADS = 4  # of bytes that keep failing their checksum, before the stored file is blamed
 _LONGEST_RUN = 16  # chunks in one request
-_FIRST_READ = 4096
 _THREADS = 16
 _POLL = 0.005
 
@@ -37,12 +37,13 @@ class RemoteTensorFile(TensorFile):
             self._open(*self._download_head())
             return
         key = f"{expected.checksum}-head"
-        while (head := cache.read(key, expected.checksum)) is None:
+        read_cached = partial(cache.read, key, lambda head: checksum_of(head) == expected.checksum)
+        while (head := read_cached()) is None:
             if not cache.claim(key):
                 time.sleep(_POLL)
                 continue
             try:
-                if not cache.has(key) or cache.read(key, expected.checksum) is None:
+                if not cache.has(key) or read_cached() is None:
                     head, received = self._download_head()
                     self._open(head, received)
                     cache.store(key, head)
@@ -60,7 +61,7 @@ class RemoteTensorFile(TensorFile):
             if (size := files.stat(self.url).size) != self.size:
                 raise self.damaged(f"it has {size} bytes instead of {self.size}")
             self._download_head()
-            for run in self.runs(range(len(self.metadata["chunks"]))):
+            for run in self.runs(self.chunks):
                 self._download(run)
         except FileNotFoundError:
             raise missing(self.url) from None
@@ -100,7 +101,7 @@ class RemoteTensorFile(TensorFile):
         """The header, and all the bytes that came with it."""
         wanted = self._expected.checksum if self._expected else None
         for _ in range(_DOWNLOADS):
-            _, received = self._request(0, _FIRST_READ)
+            _, received = self._request(0, FIRST_READ)
             size = 8 + int.from_bytes(received[:8], "little")
             if len(received) < size < 2**27:
                 _, received = self._request(0, size)
@@ -130,7 +131,7 @@ class RemoteTensorFile(TensorFile):
                 ahead = range(number, min(number + _LONGEST_RUN, numbers.stop))
                 if not self._cache:
                     fetched = self._download(ahead)
-                elif part := self._cache.read(self._key(number), self.metadata["chunks"][number], start, stop):
+                elif part := self._cache.read(self._key(number), partial(self.checksums.is_sound, number), start, stop):
                     parts.append(part)
                     continue
                 else:
@@ -147,7 +148,7 @@ class RemoteTensorFile(TensorFile):
             fetched |= self.fetch_chunks([first])
         if first in fetched:
             return fetched
-        cached = self._cache.read(self._key(first), self.metadata["chunks"][first])
+        cached = self._cache.read(self._key(first), partial(self.checksums.is_sound, first))
         return fetched | ({first: cached} if cached else self._download(run[:1]))
 
     def _download(self, run: range) -> dict[int, bytes]:
@@ -173,7 +174,7 @@ class RemoteTensorFile(TensorFile):
         chunks = {}
         for number in self._covering(offset, len(data)):
             start = self.data_start + number * CHUNK - offset
-            if checksum_of(chunk := data[start : start + CHUNK]) == self.metadata["chunks"][number]:
+            if self.checksums.is_sound(number, chunk := data[start : start + CHUNK]):
                 chunks[number] = chunk
         return chunks
 

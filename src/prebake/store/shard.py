@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -11,12 +11,13 @@ from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from prebake.documents import STORED_COLUMNS, DocumentBatch
+from prebake.identity import content_key, key_of, shard_key
 from prebake.images import NO_IMAGES, between
 from prebake.order.arrays import Ints
 from prebake.recipe.schema import Split
 from prebake.store.checksums import PAGE
 from prebake.store.folder import COMPANIONS, SHARDS
-from prebake.store.tensors import Serialized, Stored, TensorFile, json_tensor, serialize
+from prebake.store.tensors import Serialized, Stored, TensorFile, serialize
 
 _SHORT_READ = 128  # bytes
 
@@ -27,14 +28,12 @@ class Counts(msgspec.Struct, frozen=True, array_like=True, gc=False):
     trained_tokens: int = 0  # by the loss mask, before any packing
 
 
-class CompanionEntry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class CompanionEntry(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A shard's companion as the manifest lists it."""
 
     key: str
     size: int
     checksum: str
-    # Release 0.1 wrote libraries' messages into shards. Where it would have, this is the checksum that its states hold.
-    former_shard_checksum: str = ""
 
     @property
     def stored(self) -> Stored:
@@ -57,6 +56,7 @@ class Shard(Stored, frozen=True, gc=False):
     companion: CompanionEntry | None = None  # release 0.1 wrote none
     drops: DropsEntry | msgspec.UnsetType = msgspec.UNSET
     images: int | msgspec.UnsetType = msgspec.UNSET  # how many its documents hold, if any
+    digest: str = ""  # its `shard_digest`, which formats 1 and 2 lack
 
     def counts(self, split: Split) -> Counts:
         """Of all that the shard stores for a split."""
@@ -70,8 +70,11 @@ class Shard(Stored, frozen=True, gc=False):
 
     @property
     def content(self) -> str:
-        """Stands for the documents that readers get, in the keys of layouts and in saved states."""
-        return self.checksum + self.drops.documents if self.drops else self.checksum
+        """Stands for what would be trained: the documents, their split, and which of them are dropped.
+
+        Without a digest the file's checksum stands in, which covers all of that too.
+        """
+        return (self.digest or self.checksum) + (self.drops.documents if self.drops else "")
 
     def documents(self, split: Split) -> range:
         """The numbers of a split's documents in this shard."""
@@ -79,31 +82,17 @@ class Shard(Stored, frozen=True, gc=False):
         return range(first, first + self.counts(split).documents)
 
     @property
-    def companion_file(self) -> Stored | None:
-        return self.companion.stored if self.companion else None
+    def checksums_file(self) -> Stored | None:
+        return self.companion.stored if self.companion and not self.digest else None
 
     def files(self) -> list[Stored]:
         """The shard, its companion and its drop list. store/images.py finds its images."""
         return [self, *([self.companion.stored] if self.companion else ()), *([self.drops] if self.drops else ())]
 
-    @property
-    def former_checksum(self) -> str:
-        """The checksum by which a state of release 0.1 knows this shard."""
-        return (self.companion.former_shard_checksum if self.companion and not self.drops else "") or self.content
-
     def slices(self, split: Split, start: int, stop: int) -> Sequence[tuple[Stored, str, int, int]]:
         """What `Folder.prefetch` must fetch so that these tokens can be read."""
         masked = self.counts(split).trained_tokens < self.counts(split).tokens
         return [(self, "tokens", start, stop), (self, "loss_mask", start // 8, (stop + 7) // 8)][: 1 + masked]
-
-
-class Reject(msgspec.Struct, frozen=True, array_like=True):
-    """A bad record, placed within its unit, so that a shard does not depend on where its input lies."""
-
-    section: int
-    number: int
-    cause: str
-    way_out: str
 
 
 def token_dtype(vocab_size: int) -> np.dtype[Any]:
@@ -118,11 +107,6 @@ def companion_path(key: str) -> str:
     return f"{COMPANIONS}/{key}.safetensors"
 
 
-def image_count(table: Ints) -> int | msgspec.UnsetType:
-    """For a shard's entry, which says nothing of images unless it has some."""
-    return len(table) or msgspec.UNSET
-
-
 def split_counts(documents: DocumentBatch, train_documents: int) -> tuple[Counts, Counts]:
     """The counts of the first so many documents, and of the others."""
 
@@ -133,25 +117,31 @@ def split_counts(documents: DocumentBatch, train_documents: int) -> tuple[Counts
     return count(0, train_documents), count(train_documents, len(documents))
 
 
+def shard_digest(documents: DocumentBatch, train_documents: int) -> str:
+    """Stands for the documents' ids, masks, stored values, images and split, however a file holds them."""
+    parts = {"tokens": documents.tokens.astype("<u4", copy=False), "offsets": documents.offsets}
+    parts |= documents.stored_columns() | {"images": documents.images}
+    if documents.mask is not None and not documents.mask.all():
+        parts["mask"] = np.packbits(documents.mask)
+    hashes = {name: content_key([np.ascontiguousarray(part).data])[0] for name, part in parts.items() if len(part)}
+    return key_of(train_documents, hashes)
+
+
 def serialize_shard(
-    documents: DocumentBatch,
-    train_documents: int,
-    vocab_size: int,
-    skips: Mapping[str, int] = {},
-    notes: Mapping[str, int] = {},
-    rejects: Sequence[Reject] = (),
-) -> Serialized:
+    documents: DocumentBatch, train_documents: int, vocab_size: int, unit: str = ""
+) -> tuple[Shard, Serialized]:
+    """A shard's entry, still without a companion, and its bytes. `unit` is the `unit_key` of its input."""
     tensors = {"tokens": documents.tokens.astype(token_dtype(vocab_size)), "offsets": documents.offsets}
     tensors |= documents.stored_columns()
     if documents.mask is not None:
         tensors["loss_mask"] = np.packbits(documents.mask, bitorder="little")
     if len(documents.images):
         tensors["images"] = documents.images
-    if rejects:
-        tensors["rejects"] = json_tensor(rejects)
     train, validation = split_counts(documents, train_documents)
-    metadata = {"train": train, "validation": validation, "skips": dict(skips), "notes": dict(notes)}
-    return serialize(tensors, metadata, pages=False)
+    digest, images = shard_digest(documents, train_documents), len(documents.images) or msgspec.UNSET
+    serialized = serialize(tensors, {"train": train, "validation": validation, "digest": digest})
+    file = serialized.describe(shard_path(shard_key(unit, serialized.checksum)))
+    return Shard(file.path, file.size, file.checksum, train, validation, images=images, digest=digest), serialized
 
 
 class ShardReader:
@@ -162,11 +152,6 @@ class ShardReader:
         self.masked = "loss_mask" in file.tensors
         _, _, self._first_byte, self.token_size = file.tensors["tokens"]
         self._short_tokens, self._short_masks = _ShortReads(file), _ShortReads(file)
-
-    def entry(self, path: str) -> Shard:
-        """The shard as a manifest would list it under this path, without a companion."""
-        train, validation = (Counts(*self.file.metadata[split]) for split in ("train", "validation"))
-        return Shard(path, self.file.size, self.file.checksum, train, validation, images=image_count(self.images))
 
     @functools.cached_property
     def images(self) -> Ints:

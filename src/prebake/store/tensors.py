@@ -1,8 +1,6 @@
 """Immutable safetensors files that can be checked and read in pieces.
 
-The manifest holds the checksum of a file's header, and the header one for each chunk of the data behind it. Chunks are
-what is downloaded. Local reads are much shorter, so they are checked by finer checksums, one for each page. Those are
-in the header too, except that a shard's header is frozen, and its companion's holds them instead.
+The manifest holds the checksum of a file's header, and the header holds that of the data behind it.
 """
 
 import functools
@@ -20,12 +18,11 @@ from prebake import files
 from prebake.errors import DamagedFile, MissingFile, StorageError
 from prebake.files.local import explained
 from prebake.identity import canonical, checksum_of
-from prebake.store.checksums import PAGE, PageChecksums, encode_page_checksums
+from prebake.store.checksums import CHUNK, PAGE, Checksums, OldChecksums, encode_checksums
 
-CHUNK = 256 * 1024
 _DTYPES = {"F64": "<f8", "I64": "<i8", "U32": "<u4", "I32": "<i4", "U16": "<u2", "U8": "|u1"}
 _NAMES = {code: name for name, code in _DTYPES.items()}
-_FIRST_READ = 4096  # holds the whole header of a shard of the default size
+FIRST_READ = 8192  # holds the whole header of a shard of the default size
 
 
 class Stored(msgspec.Struct, frozen=True, gc=False):
@@ -36,8 +33,8 @@ class Stored(msgspec.Struct, frozen=True, gc=False):
     checksum: str
 
     @property
-    def companion_file(self) -> "Stored | None":
-        """The file whose header holds this one's page checksums, as `shard_pages`. Only shards have one."""
+    def checksums_file(self) -> "Stored | None":
+        """Another file whose header holds this one's page checksums. Only shards of format 2 have one."""
         return None
 
 
@@ -66,20 +63,32 @@ class Serialized(NamedTuple):
         return self.describe(path)
 
 
-def serialize(tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, Any], *, pages: bool = True) -> Serialized:
-    """A file's bytes, which depend on the arguments alone. Without `pages`, its header has no page checksums."""
+def serialize(tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, Any]) -> Serialized:
+    """A file's bytes, which depend on the arguments alone.
+
+    Files are named and cached by their header's checksum, and a CRC is too short for that. So the header also has a
+    `digest` that stands for the data, unless `metadata` brings its own.
+    """
+    entries, data = lay_out(tensors)
+    digest = metadata.get("digest") or checksum_of(data)
+    return with_header(entries, data, {**metadata, "digest": digest, "pages": encode_checksums(data)})
+
+
+def lay_out(tensors: Mapping[str, NDArray[Any]]) -> tuple[dict[str, Any], memoryview]:
+    """The header's entry for each tensor, and their bytes end to end."""
     # Widest first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))
     data = memoryview(b"".join(np.ascontiguousarray(array).data for _, array in ordered))
-    header: dict[str, Any] = {}
+    entries = {}
     end = 0
     for name, array in ordered:
         start, end = end, end + array.nbytes
-        header[name] = {"dtype": _NAMES[array.dtype.str], "shape": array.shape, "data_offsets": (start, end)}
-    chunks = [checksum_of(data[start : start + CHUNK]) for start in range(0, end, CHUNK)]
-    checksums = {"chunks": chunks, **({"pages": encode_page_checksums(data)} if pages else {})}
-    header["__metadata__"] = {"prebake": canonical({**metadata, **checksums}).decode()}
-    text = canonical(header)
+        entries[name] = {"dtype": _NAMES[array.dtype.str], "shape": array.shape, "data_offsets": (start, end)}
+    return entries, data
+
+
+def with_header(entries: Mapping[str, Any], data: memoryview, metadata: Mapping[str, Any]) -> Serialized:
+    text = canonical({**entries, "__metadata__": {"prebake": canonical(metadata).decode()}})
     text += b" " * (-len(text) % 8)
     return Serialized(len(text).to_bytes(8, "little") + text, data)
 
@@ -96,7 +105,7 @@ class TensorFile:
 
     def __init__(self, url: str, expected: Stored | None = None) -> None:
         self.url = url
-        head = self._fetch(0, _FIRST_READ)
+        head = self._fetch(0, FIRST_READ)
         self.data_start = 8 + int.from_bytes(head[:8], "little")
         if len(head) < self.data_start < 2**27:
             head = self._fetch(0, self.data_start)
@@ -109,13 +118,14 @@ class TensorFile:
             self.tensors = {name: self._describe(**entry) for name, entry in header.items()}
             self.size = self.data_start + sum(tensor.shape[0] * tensor.stride for tensor in self.tensors.values())
             self._check_size()
-            self.use_page_checksums(self.metadata.pop("pages", None))
+            size, pages = self.size - self.data_start, self.metadata.pop("pages", None)
+            self.checksums = Checksums(size, pages) if pages else OldChecksums(size, self.metadata["chunks"])
         except (msgspec.DecodeError, ValueError, KeyError, TypeError, AttributeError, IndexError):
             raise self.damaged("its header cannot be read") from None
 
-    def use_page_checksums(self, encoded: str | None) -> None:
-        """Check reads by these. Without them, each chunk is checked whole when it is first read."""
-        self._pages = PageChecksums(-(-(self.size - self.data_start) // PAGE), encoded)
+    @property
+    def chunks(self) -> range:
+        return range(-(-(self.size - self.data_start) // CHUNK))
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """A read-only slice along a tensor's first axis."""
@@ -127,7 +137,7 @@ class TensorFile:
     def read_bytes(self, offset: int, size: int) -> bytes:
         """Checked bytes from behind the header. The loader spends much of its time here, so it calls little else."""
         first, skipped = divmod(offset - self.data_start, PAGE)
-        count, pages = (skipped + size + PAGE - 1) // PAGE, self._pages
+        count, pages = (skipped + size + PAGE - 1) // PAGE, self.checksums
         try:
             descriptor = _descriptor(self)
             data = os.pread(descriptor.number, count * PAGE, offset - skipped)
@@ -139,7 +149,7 @@ class TensorFile:
 
     def verify(self) -> None:
         """Check every byte."""
-        for number in range(len(self.metadata["chunks"])):
+        for number in self.chunks:
             self._read_chunk(number)
 
     def damaged(self, cause: str) -> StorageError:
@@ -150,16 +160,13 @@ class TensorFile:
 
     def _read_by_chunks(self, start: int, size: int) -> bytes:
         """Read data that the page checksums did not vouch for. It is damaged, or they are not known yet."""
-        chunks = []
-        for number in range(start // CHUNK, -(-(start + size) // CHUNK)):
-            chunks.append(self._read_chunk(number))
-            self._pages.learn(number * CHUNK // PAGE, chunks[-1])
+        chunks = map(self._read_chunk, range(start // CHUNK, -(-(start + size) // CHUNK)))
         return b"".join(chunks)[start % CHUNK : start % CHUNK + size]
 
     def _read_chunk(self, number: int) -> bytes:
         start = self.data_start + number * CHUNK
         data = self._read_unchecked(start, min(CHUNK, self.size - start))
-        if checksum_of(data) != self.metadata["chunks"][number]:
+        if not self.checksums.is_sound(number, data):
             raise self._wrong_checksum(number * CHUNK)
         return data
 

@@ -96,14 +96,11 @@ def vocabulary_of(tokenizer_json: bytes) -> dict[str, int]:
     return ids | {token.content: token.id for token in _number_added(main.added_tokens, ids, len(main.model.vocab))}
 
 
-def load_tokenizer(tokenizer: Any, end_token: str | None = None, *, former: bool = False) -> TokenizerSpec:
-    """Read a tokenizer from a hub name, a path or an object. `end_token` replaces its own as the end of documents.
-
-    With `former`, it is read as release 0.1 read it: without the tokens that only its other files list.
-    """
+def load_tokenizer(tokenizer: Any, end_token: str | None = None) -> TokenizerSpec:
+    """Read a tokenizer from a hub name, a path or an object. `end_token` replaces its own as the end of documents."""
     name, found = read_files(tokenizer)
     try:
-        return _gather(name, found | {MAIN: in_first_format(name, found[MAIN])}, end_token, former)
+        return _gather(name, found | {MAIN: in_first_format(name, found[MAIN])}, end_token)
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -122,7 +119,7 @@ def load_templates(model: str) -> dict[str, str]:
         raise UsageError(f"The tokenizer {name} is damaged: {error}\nDownload or save it again.") from None
 
 
-def _gather(name: str, found: dict[str, bytes], end_token: str | None, former: bool) -> TokenizerSpec:
+def _gather(name: str, found: dict[str, bytes], end_token: str | None) -> TokenizerSpec:
     main = msgspec.json.decode(found[MAIN], type=_Main)
     vocab = main.model.vocab
     ids = main.model.ids()
@@ -130,7 +127,7 @@ def _gather(name: str, found: dict[str, bytes], end_token: str | None, former: b
     token_map = _settings(found, "special_tokens_map")
     roles = _named_roles(config, token_map)
     known, special = {token.content for token in main.added_tokens}, _special_texts(roles, config, token_map)
-    more = [] if former else tokens_added_elsewhere(config, _settings(found, "added_tokens"), known, special)
+    more = tokens_added_elsewhere(config, _settings(found, "added_tokens"), known, special)
     added = _number_added([*main.added_tokens, *(AddedToken(**entry) for entry in more)], ids, len(vocab))
     ids.update({token.content: token.id for token in added})
     if more:

@@ -10,7 +10,6 @@ from prebake import __version__, files
 from prebake.errors import UsageError, printable
 from prebake.inspection.report.contents import gather
 from prebake.loading.stored import StoredDataset
-from prebake.messages import words
 from prebake.places import without_folder
 from prebake.store.folder import MANIFEST, REJECTS, TENSOR_FOLDERS, TOKENIZERS, WORK
 
@@ -40,7 +39,7 @@ def render(contents: Mapping[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number="{:,.0f}".format, percent=_percent, short=_short, words=words)
+    environment.filters.update(number="{:,.0f}".format, percent=_percent, short=_short)
     environment.filters["without_folder"] = without_folder
     return environment.get_template("page.html").render(contents, version=__version__)
 

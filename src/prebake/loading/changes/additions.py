@@ -149,7 +149,7 @@ def _lacking(shards: Sequence[Shard], others: Sequence[Shard]) -> list[int]:
 
 def _corrects(new: Shard, old: Shard) -> bool:
     """Whether `new` is what a later release made of the same input."""
-    return new.path == shard_path(identity.corrected_shard_key(basename(old.path).partition(".")[0], new.checksum))
+    return new.path == shard_path(identity.shard_key(basename(old.path).partition(".")[0], new.checksum))
 
 
 def _from_the_edges(positions: list[int]) -> list[int]:

@@ -39,7 +39,7 @@ class Fingerprints:
 
     def _checksums(self, source: SourceEntry, former: bool) -> Any:
         if (key := (id(source), former)) not in self._known:
-            checksums = [shard.former_checksum if former else shard.content for shard in source.shards]
+            checksums = [shard.content for shard in source.shards]
             self._known[key] = source, msgspec.Raw(identity.canonical(checksums))
         return self._known[key][1]
 

@@ -229,8 +229,6 @@ class Dialect:
             raise BadRecord(
                 f"the chat template rejects this chat ({printable(str(error)[:300]) or type(error).__name__})",
                 "Reshape the chat with a transform, or name another template with --chat-template",
-                # What a template passes to raise_exception is its own text. Any other message is a library's.
-                None if type(error).__name__ == "TemplateError" else "the chat template fails on this chat",
             ) from None
 
     def _reshape(self, message: Message) -> Message:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from prebake.errors import BadRecord
+from prebake.messages import IMAGES_NEED
 from prebake.records.chat.switches import SWITCHES, is_trained
 from prebake.records.chat.values import excerpt, fields, parse_json
 
@@ -15,7 +16,7 @@ Keys = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
-TEXT_ONLY = "Remove it with a transform: only text is supported"
+TEXT_ONLY = f"{IMAGES_NEED} Otherwise, remove it with a transform"
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _REASONING_TYPES = (*REASONING_KEYS, "summary_text", "reasoning_text")
 _OTHER_MEDIA = ("inlinedata", "inline_data", "filedata", "file_data", "document")  # Gemini's and Bedrock's

@@ -70,7 +70,7 @@ class _Reader:
             try:
                 made = [Turn(dict(entry))] if _are_plain([entry]) else self._read_entry(entry)
             except BadRecord as error:
-                raise BadRecord(f"in message {number}, {error.cause}", error.way_out, error.code) from None
+                raise BadRecord(f"in message {number}, {error.cause}", error.way_out) from None
             for turn in made:
                 turn.trained &= listed is None or listed[number - 1]
                 if not (turns and join_replies(turns[-1], turn)):

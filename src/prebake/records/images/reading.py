@@ -39,7 +39,7 @@ class Picture(NamedTuple):
 
 
 def bad_image(shown: str, error: UnusableImage) -> BadRecord:
-    return BadRecord(f"the image {shown} {error}", error.way_out, f"the image {error}")
+    return BadRecord(f"the image {shown} {error}", error.way_out)
 
 
 class UnitImages:

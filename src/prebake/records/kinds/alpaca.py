@@ -22,7 +22,6 @@ class Alpaca(DraftedKind):
     later_columns = (*columns.LATER_CHAT_COLUMNS, *columns.REASONING)
     description = "Alpaca instructions in {prompt} and replies in {completion}"
     takes_images = True
-    revision = 1
 
     @classmethod
     def find(cls, candidate: Candidate) -> Found:

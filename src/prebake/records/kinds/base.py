@@ -50,7 +50,7 @@ class Kind(Generic[T]):
     later_columns: ClassVar[tuple[str, ...]] = ()  # read too, but no part of it: add new ones here
     description: ClassVar[str]  # for the user, with each of the settings in braces
     takes_images: ClassVar[bool] = False
-    # Raise it when a result is corrected or a note is added. Stored shards are then checked, and replaced if wrong.
+    # Raise it when a result is corrected or a note is added. This kind's units are then tokenized again.
     revision: ClassVar[int] = 0
 
     @classmethod

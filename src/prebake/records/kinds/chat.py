@@ -22,7 +22,6 @@ class Chat(DraftedKind):
     later_columns = columns.LATER_CHAT_COLUMNS
     description = "chats in {messages}"
     takes_images = True
-    revision = 1
 
     @classmethod
     def find(cls, candidate: Candidate) -> Found:

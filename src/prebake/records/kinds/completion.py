@@ -19,7 +19,6 @@ class Completion(DraftedKind):
     later_columns = (*columns.LATER_CHAT_COLUMNS, *columns.REASONING)
     description = "prompts in {prompt} and completions in {completion}"
     takes_images = True
-    revision = 1
 
     @classmethod
     def find(cls, candidate: Candidate) -> Found:

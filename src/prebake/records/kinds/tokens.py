@@ -28,7 +28,6 @@ class Tokens(Kind[ReadyIds]):
     other_columns = ("labels", "attention_mask", *columns.MASKS)
     later_columns = (*_LENGTHS, "position_ids")
     description = "token ids in {input_ids}"
-    revision = 1
 
     @classmethod
     def find(cls, candidate: Candidate) -> Found:

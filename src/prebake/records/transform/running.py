@@ -149,8 +149,7 @@ class Transform:
         except (BadRecord, PrebakeError):
             raise
         except (Exception, SystemExit) as error:
-            code = "the transform failed"
-            raise BadRecord(code + self._describe(error), "Correct the transform", code) from None
+            raise BadRecord(f"the transform failed{self._describe(error)}", "Correct the transform") from None
         if isinstance(result, dict):
             return [result]
         results = result if isinstance(result, list | tuple) else [] if result is None else [result]

@@ -72,10 +72,6 @@ class FollowedSupply:
     def fingerprint_of(self, sources: Sequence[int]) -> None:
         """A follower does not know the input files."""
 
-    def former_fingerprints(self, selections: Sequence[Sequence[int]]) -> dict[str, str]:
-        """A follower does not know the tokenizer's own files."""
-        return {}
-
     def folder(self) -> FollowedFolder:
         return FollowedFolder(copy.copy(self._build.folder), Folder(self.cache))
 

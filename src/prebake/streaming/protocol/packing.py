@@ -11,7 +11,7 @@ from prebake.builder.skips import check_bad_records, count_records, reject_lines
 from prebake.errors import printable
 from prebake.loading.info import count_pass
 from prebake.loading.layout import Layout
-from prebake.messages import BAD_RECORD, STATISTICS, advice_on, words
+from prebake.messages import BAD_RECORD, STATISTICS, advice_on
 from prebake.recipe.schema import Recipe
 from prebake.store.folder import REJECTS, Folder
 from prebake.store.images import images_of
@@ -25,14 +25,12 @@ def pool_of(name: PoolName, members: list[PoolSource], end: WalkPosition) -> Poo
     pages = [page for member in members for page in member.pages]
     shards = [shard for member in members for shard in member.shards]
     checksum = identity.pool_checksum([shard.content for shard in shards])
-    former = identity.pool_checksum([shard.former_checksum for shard in shards])
     entry = PoolEntry(
         rows=sum(sum(page.block_rows) for page in pages),
         documents=sum(page.counts.get("documents", 0) for page in pages),
         tokens=sum(page.counts.get("tokens", 0) - page.counts.get("overlap_tokens", 0) for page in pages),
         checksum=checksum,
         end=end,
-        former_checksum="" if former == checksum else former,
     )
     return Pool(name, entry, members)
 
@@ -80,7 +78,7 @@ class PoolPacker:
             notes = (code for code in line.notes[member.source] if code not in STATISTICS)
             for reason in (*line.skips[member.source], *notes, *lost):
                 advice = "Raise seq_len to keep them whole." if reason in lost else advice_on(reason)
-                counted = f'Source "{name}" has records counted as "{words(reason)}"; rows.info() keeps the counts.'
+                counted = f'Source "{name}" has records counted as "{reason}"; rows.info() keeps the counts.'
                 self._tell(f"{counted} {advice}".rstrip())
             if not pool.name.start.epoch and BAD_RECORD in line.skips[member.source]:
                 path = files.join(ledger.folder, f"{pool.name.strand}-{pool.name.number}-{member.source}-{REJECTS}")

@@ -81,13 +81,10 @@ class PoolEntry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True
     tokens: int
     checksum: str  # of its shards
     end: WalkPosition
-    former_checksum: str = ""  # as a state of release 0.1 has it, if that differs; never saved in a state
 
     def agrees(self, other: "PoolEntry") -> bool:
         """Whether the two describe the same documents."""
-        checksums = {self.checksum, self.former_checksum} & {other.checksum, other.former_checksum} - {""}
-        counts = [(entry.rows, entry.documents, entry.tokens, entry.end) for entry in (self, other)]
-        return bool(checksums) and counts[0] == counts[1]
+        return self == other
 
 
 class PoolSource(msgspec.Struct, frozen=True):

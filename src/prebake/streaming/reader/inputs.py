@@ -1,17 +1,15 @@
 """The inputs and the plan of a stream, which a reader needs in order to start a builder."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from prebake import files, identity
-from prebake.builder.inputs import Inputs, find_inputs, former_tokenizer_key
+from prebake.builder.inputs import Inputs, find_inputs
 from prebake.builder.plan import Plan, make_plan
 from prebake.errors import DataError, MissingFile
-from prebake.recipe.schema import Recipe
 from prebake.records.recognition import is_fine_tuning
 from prebake.store.folder import TOKENIZERS, Folder
 from prebake.streaming.protocol.pools import PoolName, Stream
@@ -28,7 +26,6 @@ class BuilderSupply:
     def __init__(
         self,
         cache: str,
-        given: Recipe,
         inputs: Inputs,
         plan: Plan,
         workers: int | None,
@@ -38,8 +35,6 @@ class BuilderSupply:
         self.cache = cache
         self.workers, self._limit = workers, limit
         self._left_out = left_out
-        # A tokenizer object has no other files, so its key has never changed.
-        self._given = given if isinstance(given.tokenizer, str | os.PathLike) else None
         self.key = _key(plan)
         self.recipe = replace(
             inputs.recipe, tokenizer=files.join(cache, TOKENIZERS, plan.settings.tokenizer.key_with_processor)
@@ -71,13 +66,6 @@ class BuilderSupply:
 
     def fingerprint_of(self, sources: Sequence[int]) -> str:
         return self.planned()[1].stream_fingerprints([sources])[0]
-
-    def former_fingerprints(self, selections: Sequence[Sequence[int]]) -> dict[str, str]:
-        if not (key := self._given and former_tokenizer_key(self._given)):
-            return {}
-        plan = self.planned()[1]
-        former = plan.with_tokenizer_key(key).stream_fingerprints(selections)
-        return dict(zip(former, plan.stream_fingerprints(selections), strict=True))
 
     def folder(self) -> Folder:
         return Folder(self.cache)

@@ -153,8 +153,7 @@ class StreamResuming(Generic[Order]):
         supply, data = self._supply, self._state.order.get("data")
         if data == supply.fingerprint or self._state.sources is not None or not isinstance(data, str):
             return data
-        numbers = range(len(supply.recipe.sources))
-        return supply.former_fingerprints([numbers, list(self._weighted), *([n] for n in numbers)]).get(data, data)
+        return data
 
     @cached_property
     def _saved(self) -> dict[str, str] | None:

@@ -51,7 +51,7 @@ def _open(
     if (agreed := listing.agree(inputs.files)) != inputs.files:
         inputs = find_inputs(recipe, agreed, output=cache)
     plan = make_plan(inputs)
-    supply = BuilderSupply(cache, recipe, inputs, plan, workers, limit, listing.left_out)
+    supply = BuilderSupply(cache, inputs, plan, workers, limit, listing.left_out)
     stream = stream_of(recipe, supply.key)
     if split == "train" and limit is not None:
         _check_limit(limit, stream, plan)

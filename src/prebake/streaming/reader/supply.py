@@ -34,12 +34,6 @@ class PoolSupply(Protocol):
     def fingerprint_of(self, sources: Sequence[int]) -> str | None:
         """The fingerprint of a stream of these sources alone, or None if it cannot be told."""
 
-    def former_fingerprints(self, selections: Sequence[Sequence[int]]) -> dict[str, str]:
-        """From the fingerprint that release 0.1 gave a stream of each selection of sources, to the one it has now.
-
-        They differ if the tokenizer has tokens that only its other files list, which that release left out.
-        """
-
     def folder(self) -> Folder:
         """Opens the files that pools list. Each call gives one that remembers no header."""
 
