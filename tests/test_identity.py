@@ -1,36 +1,26 @@
-"""What must not reach a key. The values themselves are pinned in tests/golden."""
+"""What must not reach a key."""
 
 import msgspec
 
 from prebake import identity
 from prebake.readers.jsonl import JsonLines
 from prebake.recipe.schema import RowSettings, Source
-from prebake.store.manifest import Manifest, TokenizerEntry, encode_manifest
-
-
-class LaterRowSettings(RowSettings, frozen=True, kw_only=True):
-    novelty: int = 0
 
 
 class LaterSource(Source, frozen=True, kw_only=True):
     novelty: int = 0
 
 
-def test_a_new_setting_at_its_default_is_in_no_state_key_or_manifest():
-    def traces(rows, source):
-        tokenizer = TokenizerEntry(name="", folder="", files={}, vocab_size=1, end_id=0, pad_id=0)
-        return (
-            identity.order_identity("data", "train", None, rows),
-            identity.settings_key(source, "tokenizer", None),
-            identity.stated(source),
-            encode_manifest(Manifest(tokenizer=tokenizer, rows=rows, recipe={}, sources=[])),
-        )
+def test_a_new_setting_at_its_default_renames_no_shard():
+    def key(source):
+        return identity.settings_key(source, "tokenizer", None)
 
     place = {"name": "a", "paths": ("a.jsonl",)}
-    today = traces(RowSettings(), Source(**place))
-    assert traces(LaterRowSettings(), LaterSource(**place)) == today
-    chosen = traces(LaterRowSettings(novelty=1), LaterSource(**place, novelty=1))
-    assert all(one != other for one, other in zip(chosen, today, strict=True))
+    assert key(Source(**place)) == key(LaterSource(**place)) != key(LaterSource(**place, novelty=1))
+
+
+def test_a_manifest_states_every_row_setting():
+    assert list(identity.stated(RowSettings())) == list(RowSettings.__struct_fields__)
 
 
 def test_the_name_of_a_parser_class_is_not_in_a_digest():

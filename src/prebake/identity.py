@@ -30,14 +30,6 @@ ORDER_VERSION = 1
 # These stand for the transforms that ship with prebake, in place of a hash of their source.
 OWN_TRANSFORM_KEYS = {"prebake.fms.handlers:apply": "17b969863137910e8b3788dc64157529"}
 
-# The settings of format 1, which are written out even at their defaults. Never add to this list.
-_ALWAYS_STATED = frozenset(
-    "attend_across chat_template completion config dataset delimiter document_per encoding end_token engine "  # noqa: SIM905
-    "epoch_end epochs folder format input_ids instruction_marker kind labels limit max_record_size messages mix_by "
-    "name num_rows on_error overlong packing paths prompt response_marker revision rows seed seq_len shuffle "
-    "shuffle_window sources special_tokens split stride template_args text tokenizer train train_on transform "
-    "transform_args truncate unit_size validation weight".split()
-)
 # A source's settings that say where its records lie or how it is used, and not how a record becomes a document.
 _NOT_TOKENIZING = (
     "name",
@@ -87,7 +79,7 @@ def content_key(chunks: Iterable[Chunk]) -> tuple[str, int]:
 
 
 def stated(settings: Settings) -> dict[str, Any]:
-    """Settings as keys, manifests and states hold them: one that is newer than format 1 is absent at its default."""
+    """Settings as manifests and states hold them. Defaults are written out, since a later release may have others."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Settings):
@@ -97,8 +89,8 @@ def stated(settings: Settings) -> dict[str, Any]:
         return msgspec.to_builtins(value, str_keys=True, order="deterministic")
 
     # Functions have keys that stand for them, and a manifest keeps warnings with their sources.
-    kept = _ALWAYS_STATED.union(settings.not_default()) - {"functions", "warnings"}
-    return {name: plain(value) for name, value in msgspec.structs.asdict(settings).items() if name in kept}
+    values = msgspec.structs.asdict(settings)
+    return {name: plain(value) for name, value in values.items() if name not in ("functions", "warnings")}
 
 
 def stated_json(settings: Settings) -> msgspec.Raw:
@@ -217,7 +209,7 @@ def search_key(threshold: float | None, pieces: Any) -> str:
     return key_of(MATCHING_VERSION, threshold, pieces)
 
 
-# Which documents are dropped. A state holds the outcome, so the same data must give the same for ever.
+# Which documents are dropped. A state holds the outcome, so the same data must always give the same.
 
 
 def document_digest(ids: Chunk) -> bytes:

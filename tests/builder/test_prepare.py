@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import prebake
+from prebake.messages import UNUSED
 from tests.support import GPT2, dataset_files, gpt2_ids, ids_of, run, run_here, sentences, write_jsonl
 
 SMALL = {"tokenizer": GPT2, "unit_size": "20kB"}
@@ -130,7 +131,7 @@ def test_a_train_share_leaves_out_the_rest_and_counts_it(tmp_path):
     data = prebake.prepare(path, tmp_path / "out", tokenizer=GPT2, validation=0.2, train=0.5)
     train, held_out = data.documents(), data.documents(split="validation")
     assert (len(train), len(held_out)) == (pytest.approx(1000, abs=70), pytest.approx(400, abs=55))
-    assert data.info()["sources"]["data"]["skips"] == {"in neither split": 2000 - len(train) - len(held_out)}
+    assert data.info()["sources"]["data"]["skips"] == {UNUSED: 2000 - len(train) - len(held_out)}
     for document in (*train, *held_out):
         assert np.flatnonzero(document.loss_mask).tolist() == [len(document.input_ids) - 2, len(document.input_ids) - 1]
 

@@ -8,8 +8,9 @@ import pytest
 from prebake.errors import MissingFile, StorageError
 from prebake.store import cache as cache_module
 from prebake.store.cache import ChunkCache
+from prebake.store.checksums import CHUNK
 from prebake.store.folder import Folder
-from prebake.store.tensors import CHUNK, serialize
+from prebake.store.tensors import FIRST_READ, serialize
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 
@@ -18,7 +19,7 @@ VALUES = np.random.default_rng(0).integers(0, 256, 20 * CHUNK + 5, np.uint8)
 
 @pytest.fixture
 def stored(tmp_path):
-    return serialize({"x": VALUES}, {}, pages=False).write(f"{tmp_path}/data", "f")
+    return serialize({"x": VALUES}, {}).write(f"{tmp_path}/data", "f")
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def test_slices_are_right_through_corrupt_downloads(stored, server, folder, cach
 
 def test_a_warm_read_downloads_and_hashes_nothing(stored, server, folder, monkeypatch):
     touch(folder().open(stored), 3)
-    assert server.downloaded() < CHUNK + 5000
+    assert server.downloaded() < CHUNK + FIRST_READ + 1
     server.forget()
     touch(file := folder().open(stored), 3)
     monkeypatch.setattr(cache_module, "checksum_of", None)

@@ -4,15 +4,18 @@ import os
 import random
 import shutil
 
-import msgspec
 import pytest
+from msgspec.structs import replace
 
 import prebake
 from prebake.cli import main
 from prebake.dedupe.census import count_repeats
 from prebake.loading import layout
 from prebake.loading.dataset import stored_of
+from prebake.migrations.shards import _written_the_old_way
 from prebake.store import tensors
+from prebake.store.checksums import CHUNK, encode_checksums
+from prebake.store.folder import Folder
 from prebake.store.manifest import encode_manifest, read_manifest
 from tests.support import GPT2, sentences, write_jsonl
 
@@ -24,7 +27,7 @@ def prepared(tmp_path_factory):
     """One shard of several chunks, with a loss mask."""
     folder = tmp_path_factory.mktemp("sound")
     prebake.prepare(write_jsonl(folder / "d.jsonl", PAIRS), folder / "out", tokenizer=GPT2, seq_len=1024, workers=1)
-    assert only(folder / "out", "shards").stat().st_size > 3 * tensors.CHUNK
+    assert only(folder / "out", "shards").stat().st_size > 3 * CHUNK
     return folder / "out"
 
 
@@ -44,13 +47,20 @@ def flip(path, offset, bit=0):
         os.pwrite(file.fileno(), bytes([byte ^ 1 << bit]), offset)
 
 
-def as_release_1(out):
-    """Release 1 wrote the same shards, and no companions."""
-    manifest = read_manifest(str(out))
-    [source] = manifest.sources
-    source.shards[:] = [msgspec.structs.replace(shard, companion=None) for shard in source.shards]
+def as_release(number, out):
+    """Old shards have a hash for each chunk. Release 2 kept page checksums in the companion, and 1 had none."""
+    manifest, folder = read_manifest(str(out)), Folder(str(out))
+    [shard] = shards = manifest.sources[0].shards
+    old = _written_the_old_way(folder, shard)[0]
+    stored, companion = old.write(str(out), shard.path, replace=True), None
+    if number == 2:
+        file = folder.open(shard.companion.stored)
+        metadata = file.metadata | {"shard_pages": encode_checksums(old.data)}
+        written = tensors.serialize({name: file.read(name) for name in file.tensors}, metadata)
+        written = written.write(str(out), shard.companion.stored.path, replace=True)
+        companion = replace(shard.companion, size=written.size, checksum=written.checksum)
+    shards[0] = replace(shard, size=stored.size, checksum=stored.checksum, companion=companion, digest="")
     (out / "manifest.json").write_bytes(encode_manifest(manifest))
-    shutil.rmtree(out / "companions")
 
 
 def read_everything(out):
@@ -60,10 +70,12 @@ def read_everything(out):
     return list(data.rows()), list(data.documents()), data.documents()[5].origin, repeats
 
 
-@pytest.mark.parametrize("kind", ["shards", "shards of release 1", "layouts", "companions", "origins"])
+@pytest.mark.parametrize(
+    "kind", ["shards", "shards of release 1", "shards of release 2", "layouts", "companions", "origins"]
+)
 def test_every_flipped_bit_is_an_error_that_names_the_file(out, kind):
-    if kind.endswith("release 1"):
-        as_release_1(out)
+    if "release" in kind:
+        as_release(int(kind[-1]), out)
     path, rng = only(out, kind.split()[0]), random.Random(kind)
     size = path.stat().st_size
     for offset in (0, 3, 7, 40, size - 1, *rng.sample(range(size), 5)):
@@ -74,10 +86,10 @@ def test_every_flipped_bit_is_an_error_that_names_the_file(out, kind):
     read_everything(out)
 
 
-@pytest.mark.parametrize("companions", [True, False])
-def test_damage_after_a_first_sound_read_is_noticed(out, companions):
-    if not companions:
-        as_release_1(out)
+@pytest.mark.parametrize("release", [1, 2, None])
+def test_damage_after_a_first_sound_read_is_noticed(out, release):
+    if release:
+        as_release(release, out)
     rows = prebake.open(out).rows()
     list(rows)
     flip(only(out, "shards"), 300_000)
@@ -99,11 +111,14 @@ def test_rows_need_no_companion(out, prepared):
     assert (prebake.open(out).rows()[3]["input_ids"] == prebake.open(prepared).rows()[3]["input_ids"]).all()
 
 
-def test_checking_widens_a_read_by_at_most_a_page_at_each_end(prepared, monkeypatch):
+@pytest.mark.parametrize("release", [2, None])
+def test_checking_widens_a_read_by_at_most_a_page_at_each_end(out, release, monkeypatch):
+    if release:
+        as_release(release, out)
     monkeypatch.setattr(layout, "_RESIDENT_SIZE", 0)  # as for a large dataset
     sizes, pread = [], os.pread
     monkeypatch.setattr(os, "pread", lambda number, size, offset: sizes.append(size) or pread(number, size, offset))
-    rows = prebake.open(prepared).rows()
+    rows = prebake.open(out).rows()
     for index in (0, 200, 100):
         rows[index]
     assert 0 < max(sizes) <= 2 * 1024 + 2 * 4096

@@ -8,7 +8,7 @@ from prebake.errors import UsageError, suggestion
 from prebake.fms.config import DataSet, Handler, section
 
 Step = dict[str, Any]  # "do" names a function in handlers.py, "drop" the columns that go; the rest are its arguments
-# Steps are part of the keys of shards and streams, so the same handler must give the same step for ever.
+# Steps are part of the keys of shards and streams, so another step for the same handler builds them again.
 
 _REQUIRED: Any = object()
 _WITHOUT_EFFECT = (  # how `datasets` runs a handler changes no example

@@ -4,12 +4,12 @@ import functools
 import re
 from typing import TYPE_CHECKING, Any
 
-from jinja2 import Template, TemplateSyntaxError
+from jinja2 import StrictUndefined, Template, TemplateSyntaxError
 
 from prebake.errors import BadRecord, UsageError
 from prebake.records.budget import DEFAULT_SIZE, BudgetedSandbox
 from prebake.records.columns import Record
-from prebake.records.fields import render_record, strict_undefined, template_failure
+from prebake.records.fields import render_record, template_failure
 
 if TYPE_CHECKING:
     from prebake.records.chat.environment import CompiledTemplate
@@ -23,7 +23,7 @@ def compile_jinja(template: str, old: bool, followed: bool) -> Template:
 
     Jinja drops a template's last line break, unless it is `followed` by the end token.
     """
-    environment = BudgetedSandbox(undefined=strict_undefined(), keep_trailing_newline=followed)
+    environment = BudgetedSandbox(undefined=StrictUndefined, keep_trailing_newline=followed)
 
     def by_name(match: re.Match[str]) -> str:
         try:

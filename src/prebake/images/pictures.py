@@ -20,7 +20,7 @@ _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
 class UnusableImage(Exception):
-    """Its text follows the words "the image", and is a frozen code: see messages.py."""
+    """Its text follows the words "the image"."""
 
     def __init__(self, cause: str, way_out: str = "Replace it, or remove the record") -> None:
         super().__init__(cause)

@@ -63,26 +63,6 @@ class Field:
         return context
 
 
-class _MissingColumn(str):
-    """The message for a name that a template uses and the record lacks. Unlike Jinja's own, it never changes."""
-
-
-@functools.cache
-def strict_undefined() -> Any:
-    """The `undefined` of an environment whose errors go to `template_failure`."""
-    from jinja2 import StrictUndefined
-    from jinja2.utils import missing
-
-    class Strict(StrictUndefined):
-        @property
-        def _undefined_message(self) -> str:
-            if self._undefined_obj is missing and not self._undefined_hint:
-                return _MissingColumn(f"{self._undefined_name!r} is undefined")
-            return super()._undefined_message
-
-    return Strict
-
-
 def render_record(template: Any, variables: dict[str, Any], record: Record, name: str, max_size: int) -> str:
     """The text of a template over a record. `name` is that of the setting which holds the template, if there is one."""
     from prebake.records import budget
@@ -139,6 +119,7 @@ def _printed(value: Any) -> Any:
 
 @functools.cache
 def _environment() -> Any:
+    from jinja2 import StrictUndefined
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     from prebake.records.budget import BudgetedSandbox
@@ -153,7 +134,7 @@ def _environment() -> Any:
         """Plain JSON. Jinja's own filter would escape it for HTML and sort the keys."""
         return json.dumps(None if isinstance(value, _null()) else value, ensure_ascii=False, indent=indent)
 
-    options = {"undefined": strict_undefined(), "keep_trailing_newline": True, "finalize": _printed}
+    options = {"undefined": StrictUndefined, "keep_trailing_newline": True, "finalize": _printed}
     environment = KeysFirst({"tojson": tojson}, **options)
     environment.tests["none"] = lambda value: value is None or isinstance(value, _null())
     return environment

@@ -165,7 +165,7 @@ class Transform:
         return list(map(dict, results))
 
     def _counted(self, reason: str) -> str:
-        """A reason as shards store it."""
+        """A reason as it is counted."""
         reason = printable(" ".join(reason.splitlines()))[:_LONGEST_REASON] or messages.DROPPED
         self._reasons.add(reason)
         if len(self._reasons) > _MOST_REASONS:
