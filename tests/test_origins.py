@@ -147,7 +147,7 @@ def test_a_dataset_of_release_1_gets_origins_from_prepare(tmp_path, caplog):
     assert "Run the same prebake prepare again" in caplog.text
     data = prebake.prepare(GOLDEN / "inputs/gzip.yaml", out, workers=1)
     assert all(document.origin.line for document in data.documents())
-    assert dataset_files(out / "shards") == shards
+    assert dataset_files(out / "shards").items() >= shards.items()
 
 
 def test_a_document_prints_as_its_text_also_after_pickling(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import prebake
+from prebake import identity
 from prebake.builder.once import folder_lease
 from prebake.cli import main
 from prebake.store.manifest import encode_manifest, read_manifest
@@ -159,7 +160,7 @@ def test_verify_finds_a_flipped_bit_and_says_how_to_mend_it(tmp_path, out, comma
     assert shard.read_bytes() == whole
 
 
-def test_retokenize_finds_a_wrong_id_under_right_checksums(out, command):
+def test_retokenize_finds_a_wrong_id_under_right_checksums(out, command, monkeypatch):
     manifest = read_manifest(str(out))
     shard = manifest.sources[0].shards[1]
     tensors = load_file(out / shard.path)
@@ -168,6 +169,9 @@ def test_retokenize_finds_a_wrong_id_under_right_checksums(out, command):
         str(out), shard.path, **tensors, mask=None, train_documents=shard.train.documents, replace=True
     )
     manifest.sources[0].shards[1] = forged
+    # A build that went wrong would have named the shard by its own checksum.
+    named, checksums = identity.shard_key, {forged.checksum: shard.checksum}
+    monkeypatch.setattr(identity, "shard_key", lambda unit, checksum: named(unit, checksums.get(checksum, checksum)))
     (out / "manifest.json").write_bytes(encode_manifest(manifest))
     assert command("verify", out)[0] == 0
     status, _, said = command("verify", out, "--retokenize")

@@ -6,20 +6,25 @@ import numpy as np
 import pytest
 
 from prebake.errors import MissingFile, StorageError
+from prebake.identity import checksum_of
 from prebake.store import cache as cache_module
 from prebake.store.cache import ChunkCache
 from prebake.store.checksums import CHUNK
 from prebake.store.folder import Folder
-from prebake.store.tensors import FIRST_READ, serialize
+from prebake.store.tensors import FIRST_READ, lay_out, serialize, with_header
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 
 VALUES = np.random.default_rng(0).integers(0, 256, 20 * CHUNK + 5, np.uint8)
 
 
-@pytest.fixture
-def stored(tmp_path):
-    return serialize({"x": VALUES}, {}).write(f"{tmp_path}/data", "f")
+@pytest.fixture(params=["format 3", "format 1"])
+def stored(tmp_path, request):
+    serialized = serialize({"x": VALUES}, {})
+    if request.param == "format 1":
+        chunks = [checksum_of(VALUES[start : start + CHUNK].data) for start in range(0, len(VALUES), CHUNK)]
+        serialized = with_header(*lay_out({"x": VALUES}), {"chunks": chunks})
+    return serialized.write(f"{tmp_path}/data", "f")
 
 
 @pytest.fixture
@@ -50,7 +55,7 @@ def test_a_warm_read_downloads_and_hashes_nothing(stored, server, folder, monkey
     assert server.downloaded() < CHUNK + FIRST_READ + 1
     server.forget()
     touch(file := folder().open(stored), 3)
-    monkeypatch.setattr(cache_module, "checksum_of", None)
+    monkeypatch.setattr(file.checksums, "is_sound", lambda *_: pytest.fail("checked again"))
     touch(file, 3)
     assert not server.requests
 
@@ -83,7 +88,7 @@ def test_readers_at_the_same_moment_download_once(stored, server, folder, quirks
     server.quirks = set(quirks)
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda _: touch(folder().open(stored), *range(21)), range(4)))
-    assert server.downloaded() < stored.size + 5000
+    assert server.downloaded() < stored.size + FIRST_READ
 
 
 def test_a_dead_downloader_blocks_nobody(stored, folder, monkeypatch):
@@ -101,7 +106,7 @@ def test_the_cache_is_bounded_and_keeps_what_is_used(stored, server, folder, tmp
     for chunk in range(1, 20):
         touch(readers[chunk % 3], chunk, 0)
         assert sum(path.stat().st_size for path in tmp_path.glob("cache/*/?/*")) <= 6 * CHUNK
-    assert server.downloaded() < stored.size + 5000
+    assert server.downloaded() < stored.size + FIRST_READ
 
 
 def test_thrashing_is_warned_of_once(stored, folder, caplog):

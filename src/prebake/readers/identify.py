@@ -5,7 +5,6 @@ import json
 import re
 from typing import Literal, NamedTuple
 
-from prebake.images import pictures
 from prebake.readers.names import label_of
 from prebake.readers.stored import (
     COPY_AGAIN,
@@ -84,6 +83,8 @@ def identify(url: str, blocks: Blocks, named_format: Format | None, named_encodi
 
     encoding = _encoding(head, named_encoding)
     if form in (None, "text") and _is_binary(head, encoding, named_encoding):
+        from prebake.images import pictures  # which loads NumPy
+
         if pictures.is_image(bytes(head)) and not head.startswith((b"BM", b"RIFF")):  # other files begin so too
             way_out = 'Give a file of records that name the images, such as a CSV file with "image" and "caption"'
             raise refusal(url, "this is an image, not a data file", way_out)
