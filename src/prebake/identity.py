@@ -17,7 +17,7 @@ import msgspec
 import xxhash
 
 from prebake.files import Chunk, redact, unsealed
-from prebake.recipe.schema import Recipe, RowSettings, Settings, Source, Split
+from prebake.recipe.schema import Recipe, RowSettings, Settings, Source, Split, Stage
 
 # Part of every shard's name. Raise it when the same input and settings must give other documents than before.
 BUILD_VERSION = 2
@@ -82,6 +82,8 @@ def stated(settings: Settings) -> dict[str, Any]:
     """Settings as manifests and states hold them. Defaults are written out, since a later release may have others."""
 
     def plain(value: Any) -> Any:
+        if isinstance(value, Stage):  # it names only one of its two starts
+            value = value.not_default()
         if isinstance(value, Settings):
             return stated(value)
         if isinstance(value, tuple):
