@@ -9,6 +9,7 @@ from prebake.errors import refuse_windows as _refuse_windows
 if TYPE_CHECKING:
     from prebake.api import follow, open, prepare, stream
     from prebake.images import Image
+    from prebake.loading.batches import Batches
     from prebake.loading.dataset import Dataset
     from prebake.loading.documents import Document
     from prebake.loading.rows import Rows
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "Batches",
     "DataError",
     "Dataset",
     "Document",
@@ -39,6 +41,7 @@ _HOMES = {
     "open": "api",
     "prepare": "api",
     "stream": "api",
+    "Batches": "loading.batches",
     "Dataset": "loading.dataset",
     "Document": "loading.documents",
     "Image": "images",

@@ -26,9 +26,6 @@ def prepare(
     `settings` are top-level recipe keys, and override the recipe. `workers` is the number of cores to use, by default
     all, and `executor` is "local" or "ray".
 
-    A `shuffle_window` is stored for later readers: `Dataset.rows` counts it in bytes of shards, and `follow` in bytes
-    of input.
-
     >>> data = prebake.prepare("data/*.jsonl", "out", tokenizer="openai-community/gpt2", validation=0.01)
     """
     from prebake.builder.processes import head_start
@@ -85,13 +82,10 @@ def stream(
     `cache_limit` bounds that folder, and `workers` the builder's cores. `recipe` and `settings` are as for
     `prepare`, and `split` is "train" or "validation". The rows have a length only if `num_rows` gives them one.
 
-    Here `shuffle_window` is the bytes of input whose rows are shuffled together, 1 GB by default. In `Dataset.rows`
-    it counts bytes of shards instead.
-
     >>> rows = prebake.stream("recipe.yaml", "cache", num_rows=10**6, cache_limit="50GB")
     """
     from prebake.loading.rows import Rows
-    from prebake.streaming.reader.start import start_stream
+    from prebake.streaming.start import start_stream
 
     folder, limit = files.absolute(cache), parse_cache_limit(cache_limit)
     # As with a prepared dataset, the recipe's own num_rows is about training.
@@ -114,12 +108,10 @@ def follow(
     A build that has not begun, or gives no sign of life, is waited for up to `timeout` seconds. `cache` and
     `cache_limit` are as for `open`, and `row_settings` override the recipe's.
 
-    As in `stream`, `shuffle_window` counts bytes of input, 1 GB by default, and not bytes of shards.
-
     >>> rows = prebake.follow("s3://corpus/tokens", num_rows=10**6)
     """
     from prebake.loading.rows import Rows
-    from prebake.streaming.follower.start import start_following
+    from prebake.streaming.follow import start_following
 
     settings = {"num_rows": None, **row_settings} if split == "validation" else row_settings
     folder = None if cache is None else files.absolute(cache)

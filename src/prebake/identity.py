@@ -1,14 +1,12 @@
 """Every key and fingerprint: what names a stored file, what decides its reuse, and what a saved state must match.
 
-Users' datasets and checkpoints hold these values, so each function must give the same result for ever. They take plain
-values, and never prebake's own source, the name of a class, or the wording of a message. tests/golden pins them.
+They take plain values, and never prebake's own source, the name of a class, or the wording of a message.
 
-    tokenizer_key, transform_key, the settings  ->  settings_key  ->  source_key  +  unit_digest  ->  shard_key
+    tokenizer_key, transform_key, the settings  ->  settings_key  ->  source_key  +  unit_digest  ->  unit_key
     the shards' checksums                       ->  data_fingerprint, which a state of prepared rows holds
     settings_key, the files' names and sizes    ->  stream_fingerprint, which a state of streamed rows holds
 """
 
-import functools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,27 +16,17 @@ import msgspec
 import xxhash
 
 from prebake.files import Chunk, redact, unsealed
-from prebake.recipe.schema import Recipe, RowSettings, Settings, Source, Split
+from prebake.recipe.schema import Recipe, Settings, Source
 
-# Part of every shard's name. Raise it when the same input and settings must give other shards than before.
-BUILD_VERSION = 1
+# Part of every shard's name. Raise it when the same input and settings must give other documents than before.
+BUILD_VERSION = 2
 # Raise it when companions must hold more. Those of stored shards are then written again, and the shards stay.
 COMPANION_VERSION = 1
 # Raise it when signatures or the working files of a search for duplicates take another form.
 MATCHING_VERSION = 1
-# Raised whenever row `i` of the same data and settings changes. Saved states and stored layouts name it.
-ORDER_VERSION = 1
 # These stand for the transforms that ship with prebake, in place of a hash of their source.
 OWN_TRANSFORM_KEYS = {"prebake.fms.handlers:apply": "17b969863137910e8b3788dc64157529"}
 
-# The settings of format 1, which are written out even at their defaults. Never add to this list.
-_ALWAYS_STATED = frozenset(
-    "attend_across chat_template completion config dataset delimiter document_per encoding end_token engine "  # noqa: SIM905
-    "epoch_end epochs folder format input_ids instruction_marker kind labels limit max_record_size messages mix_by "
-    "name num_rows on_error overlong packing paths prompt response_marker revision rows seed seq_len shuffle "
-    "shuffle_window sources special_tokens split stride template_args text tokenizer train train_on transform "
-    "transform_args truncate unit_size validation weight".split()
-)
 # A source's settings that say where its records lie or how it is used, and not how a record becomes a document.
 _NOT_TOKENIZING = (
     "name",
@@ -53,7 +41,6 @@ _NOT_TOKENIZING = (
     "transform_files",
     "image_folder",
 )
-_ROWS_END = ("epochs", "num_rows", "epoch_end")
 # What S3, Google Cloud, CloudFront and Azure sign with. Other parameters may say which file is meant.
 _SIGNING = re.compile(
     r"(?<=[?&])(x-(amz|goog)-[\w-]+|signature|expires|awsaccesskeyid|googleaccessid|key-pair-id|policy|sig|se|st)=[^&]*",
@@ -74,6 +61,11 @@ def key_of(*values: Any) -> str:
     return xxhash.xxh3_128_hexdigest(canonical(values))
 
 
+def number_of(*values: Any) -> int:
+    """The same as a number that fits an int64."""
+    return xxhash.xxh3_64_intdigest(canonical(values)) >> 1
+
+
 def checksum_of(data: Chunk) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
@@ -88,7 +80,7 @@ def content_key(chunks: Iterable[Chunk]) -> tuple[str, int]:
 
 
 def stated(settings: Settings) -> dict[str, Any]:
-    """Settings as keys, manifests and states hold them: one that is newer than format 1 is absent at its default."""
+    """Settings as manifests and states hold them. Defaults are written out, since a later release may have others."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Settings):
@@ -98,8 +90,8 @@ def stated(settings: Settings) -> dict[str, Any]:
         return msgspec.to_builtins(value, str_keys=True, order="deterministic")
 
     # Functions have keys that stand for them, and a manifest keeps warnings with their sources.
-    kept = _ALWAYS_STATED.union(settings.not_default()) - {"functions", "warnings"}
-    return {name: plain(value) for name, value in msgspec.structs.asdict(settings).items() if name in kept}
+    values = msgspec.structs.asdict(settings)
+    return {name: plain(value) for name, value in values.items() if name not in ("functions", "warnings")}
 
 
 def stated_json(settings: Settings) -> msgspec.Raw:
@@ -154,13 +146,13 @@ def unit_digest(sections: Iterable[tuple[msgspec.Struct, int | None, memoryview]
     return hasher.hexdigest()
 
 
-def shard_key(source: str, digest: str) -> str:
+def unit_key(source: str, digest: str) -> str:
     return key_of(source, digest)
 
 
-def corrected_shard_key(key: str, checksum: str) -> str:
-    """Names a shard beside an earlier release's wrong one, which must stay for the states that were saved on it."""
-    return key_of(key, checksum)
+def shard_key(unit: str, checksum: str) -> str:
+    """Names a shard. A unit may give other documents, as with other image files, and they never replace the first."""
+    return key_of(unit, checksum)
 
 
 def split_lot(ids: Chunk) -> int:
@@ -204,6 +196,11 @@ def stream_inputs_key(sources: Sequence[str], recipe: Recipe, tasks: Any) -> str
     return key_of(sources, recipe.unit_size, on_error, unsigned(tasks))
 
 
+def task_key(settings: str, task: Any, start: int) -> int:
+    """Stands for a task on any machine. The ranges of one file differ by their `start` alone, so they compress well."""
+    return (number_of(settings, task) >> 1) + start
+
+
 def plan_key(sources: Sequence[str], ranges: Iterable[Range]) -> str:
     """Stands for the tasks and their settings on any machine, since it holds no file's stamp."""
     return key_of(sources, [(redact(url), start, stop) for url, start, stop in ranges])
@@ -218,7 +215,7 @@ def search_key(threshold: float | None, pieces: Any) -> str:
     return key_of(MATCHING_VERSION, threshold, pieces)
 
 
-# Which documents are dropped. A state holds the outcome, so the same data must give the same for ever.
+# Which documents are dropped. A state holds the outcome, so the same data must always give the same.
 
 
 def document_digest(ids: Chunk) -> bytes:
@@ -227,69 +224,3 @@ def document_digest(ids: Chunk) -> bytes:
 
 def screen_key(texts: Sequence[str]) -> str:
     return key_of(sorted(texts))
-
-
-# How shards are packed.
-
-
-def layout_key(settings: RowSettings, split: Split) -> str:
-    """Names, in a manifest, the packing of a split."""
-    return key_of(_packing(settings, split), settings.overlong)
-
-
-def page_key(settings: RowSettings, split: Split, overlong: str, checksums: Sequence[str]) -> str:
-    """Names the file that packs the shards with these checksums."""
-    return key_of(_packing(settings, split), overlong, checksums)
-
-
-def repacking_key(settings: RowSettings, split: Split, fine_tuning: bool, checksums: Sequence[str]) -> str:
-    """Names, in a machine's cache, the list of a source's pages for settings that it was not prepared with."""
-    return key_of(layout_key(settings, split), fine_tuning, checksums)
-
-
-def _packing(settings: RowSettings, split: Split) -> tuple[Any, ...]:
-    stride = settings.stride or settings.seq_len
-    return ORDER_VERSION, split, settings.seq_len, settings.packing, stride, settings.attend_across
-
-
-# What a saved state must match.
-
-
-def data_fingerprint(sources: Iterable[tuple[str, bool, list[str]]]) -> str:
-    """Stands for prepared data. Each source is its name, whether it is for fine-tuning, and its shards' checksums."""
-    return key_of(list(sources))
-
-
-def stream_fingerprint(recipe: Recipe, settings: Sequence[str], ranges: Iterable[tuple[int, Range]]) -> str:
-    """Stands for a stream's data. `settings` has each source's `settings_key`; a range follows its source's number.
-
-    No file has been read when a stream starts, so content is checked later, by `pool_checksum`.
-    """
-    sources = [(source.name, source.limit, key) for source, key in zip(recipe.sources, settings, strict=True)]
-    named = [(source, _streamed_name(url), start, stop) for source, (url, start, stop) in ranges]
-    return key_of(sources, recipe.unit_size, named)
-
-
-@functools.lru_cache(maxsize=1)  # the ranges of a file come one after another
-def _streamed_name(url: str) -> str:
-    """A file's name as saved states hash it. After a space or a quote, that includes the rest of the query."""
-    url = re.sub(r"(?<=://)[^/\s]*@", "", unsealed(url))
-    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", url).rpartition("/")[2]
-
-
-def pool_checksum(checksums: Sequence[str]) -> str:
-    return key_of(checksums)[:16]
-
-
-def order_identity(
-    data: str, split: Split, weights: Mapping[str, float] | None, settings: RowSettings, *, streamed: bool = False
-) -> dict[str, Any]:
-    """All that decides which row stands at a position. Where the rows end is no part of it."""
-    return {
-        "order_version": ORDER_VERSION,
-        **({"streamed": True} if streamed else {}),
-        "data": data,
-        "split": split,
-        "weights": dict(weights) if weights else None,
-        **{name: value for name, value in stated(settings).items() if name not in _ROWS_END},
-    }

@@ -10,17 +10,17 @@ import numpy as np
 from prebake import api, files
 from prebake.documents import IGNORE
 from prebake.errors import UsageError, require
+from prebake.loading.batches import shifted_labels
 from prebake.loading.dataset import stored_of
-from prebake.loading.order import RowOrder, judged_kind
+from prebake.loading.info import show_new_warnings
+from prebake.loading.order import Order, judged_kind
 from prebake.loading.rows import Row, Rows, order_of
-from prebake.loading.warnings import show_new_warnings
 from prebake.order.arrays import Ints
 from prebake.recipe.schema import Split
 from prebake.records.serving import stored_spec
 from prebake.runtime.rank import is_first_rank
 from prebake.tokenizer.finding import MAIN
 from prebake.tokenizer.spec import vocabulary_of
-from prebake.torch.batch import shifted_labels
 
 torch = require("torch", "torch")
 try:
@@ -151,7 +151,7 @@ def _packing(packed: object, given: str | None, stored: str) -> str:
     return packing
 
 
-def _check_vocabulary(order: RowOrder, theirs: Any) -> None:
+def _check_vocabulary(order: Order, theirs: Any) -> None:
     """Ids must mean the same to both. Encodings are not compared: torchtune may cut a text otherwise."""
     if not hasattr(theirs, "decode"):
         _log.warning(f"{type(theirs).__name__} cannot decode, so its vocabulary is not checked against the data's.")

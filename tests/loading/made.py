@@ -3,16 +3,18 @@
 import random
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
+from prebake.builder.indexing import indexed
 from prebake.documents import DocumentBatch
-from prebake.identity import layout_key
+from prebake.identity import number_of
 from prebake.loading.dataset import Dataset
-from prebake.recipe.schema import SPLITS, RowSettings
+from prebake.recipe.schema import RowSettings
 from prebake.store.folder import MANIFEST, Folder
+from prebake.store.index import Index, Listing, TaskEntry
 from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, encode_manifest
-from prebake.store.pages import group_pages, pack_page
-from prebake.store.shard import Shard, serialize_shard, shard_path, split_counts
+from prebake.store.shard import serialize_shard, shard_path
 
 PAD = 0
 SOURCE_IDS = 10**7  # source number n has the ids above n times this
@@ -46,10 +48,9 @@ def make(root, sources, **row_settings):
 
 def write_shard(root, path, *, tokens, offsets, mask, train_documents, replace=False):
     documents = DocumentBatch(tokens, offsets, mask)
-    stored = serialize_shard(documents, train_documents, 2 ** (8 * tokens.itemsize)).write(
-        str(root), path, replace=replace
-    )
-    return Shard(path, stored.size, stored.checksum, *split_counts(documents, train_documents))
+    shard, serialized = serialize_shard(documents, train_documents, 2 ** (8 * tokens.itemsize))
+    serialized.write(str(root), path, replace=replace)
+    return msgspec.structs.replace(shard, path=path)
 
 
 def _source(root, number, name, made, settings):
@@ -66,23 +67,15 @@ def _source(root, number, name, made, settings):
         )
         shards.append(shard)
         first += sum(sizes)
-    layouts = {
-        layout_key(settings, split): [
-            pack_page(Folder(root), root, page, split, settings, tuning)
-            for page in group_pages(shards, split, settings)
-        ]
-        for split in SPLITS
-    }
-    return SourceEntry(
-        name=name,
-        kind="text",
-        fine_tuning=tuning,
-        weight=made.weight,
-        skips={},
-        notes={},
-        shards=shards,
-        layouts=layouts,
+    sizes = np.array([4 * (shard.train.tokens + shard.validation.tokens) for shard in shards], np.int64)
+    listing = Listing(sizes, np.full(len(shards), 3, np.uint8), np.array([number_of(s.path) for s in shards], np.int64))
+    tasks = [TaskEntry(size, 1, position, [0]) for position, size in enumerate(sizes.tolist())]
+    about = {"name": name, "kind": "text", "fine_tuning": tuning, "weight": made.weight, "skips": {}, "notes": {}}
+    entry = SourceEntry(
+        **about, unit_size=int(sizes.max(initial=1)), shards=shards, index=Index(listing, tasks, shards)
     )
+    folder = Folder(root)
+    return indexed(entry, folder, settings, "", lambda function, calls: (function(folder, *call) for call in calls))
 
 
 def ids(rows):

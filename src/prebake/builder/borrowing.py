@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from prebake import files
 from prebake.errors import DataError, StorageError, UsageError, suggestion
 from prebake.images import PROCESSOR
-from prebake.recipe.schema import Source
+from prebake.recipe.schema import JUDGED_KINDS, Source
 from prebake.records.fields import is_template
 from prebake.records.serving import stored_spec
 from prebake.store.folder import Folder
+from prebake.store.index import joined_indexes
 from prebake.store.lenders import Lender, borrowed_name
-from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, format_of, read_manifest, version_of
+from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, read_manifest, version_of
 from prebake.store.origins import read_places, write_origins
 from prebake.store.shard import Shard, token_dtype
 from prebake.store.tokenizer import read_tokenizer
@@ -62,7 +63,7 @@ def settle_loan(source: Source, tokenizer: TokenizerSpec, output: str | None) ->
 
 
 def borrowed_entry(source: Source, folder: Folder) -> SourceEntry:
-    """The manifest's entry for a settled source, still without layouts. Its origins are written to `folder`."""
+    """The manifest's entry for a settled source, still without its packing. Its origins are written to `folder`."""
     url, version = source.prepared or "", source.version or ""
     entries = _chosen(source, read_version(url, version))
     further = (lender for entry in entries for lender in entry.lenders or ())
@@ -74,7 +75,7 @@ def borrowed_entry(source: Source, folder: Folder) -> SourceEntry:
         records=0,
         notes=dict(sum((Counter(entry.notes) for entry in entries), Counter[str]())),
         shards=[_borrowed(shard, url) for entry in entries for shard in entry.shards],
-        layouts={},
+        index=joined_indexes([entry.index for entry in entries]),
         repeats=UNSET,
         origins=write_origins(folder, (places for entry in entries for places in read_places(Folder(url), entry))),
         lenders=list(dict.fromkeys([Lender(url, version), *further])),
@@ -100,12 +101,17 @@ def _chosen(source: Source, lender: Manifest) -> list[SourceEntry]:
             raise UsageError(f'{_place(source)}, which has no source "{source.source}". {hint}')
         return [lender.sources[names.index(source.source)]]
     kinds = {(entry.kind, entry.fine_tuning) for entry in lender.sources}
-    if len(names) > 1 and (len(kinds) > 1 or lender.sources[0].weight is not None or format_of(lender) > 1):
+    if len(names) > 1 and (len(kinds) > 1 or lender.sources[0].weight is not None or _is_particular(lender)):
         raise UsageError(
-            f"{_place(source)}, whose sources are weighted, of different kinds or of format 2, and do not merge.\n"
+            f"{_place(source)}, whose sources have weights, stages, lenders or different kinds, and do not merge.\n"
             f"List it once for each that you want, with `source` set to one of: {', '.join(names)}."
         )
     return lender.sources
+
+
+def _is_particular(lender: Manifest) -> bool:
+    """Whether it has stages, or sources that are borrowed or judged, which lose their meaning when merged."""
+    return bool(lender.rows.stages or lender.lenders() or lender.sources[0].kind in JUDGED_KINDS)
 
 
 def _template_settings(source: Source, lender: Manifest, ours: TokenizerSpec) -> dict[str, Any]:
@@ -151,7 +157,7 @@ def _as_first_borrowed(source: Source, url: str, present: Manifest, output: str)
 
 def _former_entry(source: Source, output: str) -> SourceEntry | None:
     try:
-        manifest = read_manifest(output, lazy=True)
+        manifest = read_manifest(output)
     except StorageError:
         return None
     keys = ("name", "prepared", "source")

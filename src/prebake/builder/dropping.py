@@ -1,8 +1,5 @@
 """Once all shards are built: drop the duplicates if the recipe says so, and otherwise count them."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
-
 from msgspec import UNSET
 from msgspec.structs import replace
 
@@ -24,9 +21,6 @@ def settle_drops(entries: list[SourceEntry], queue: TaskQueue) -> list[SourceEnt
     """The sources with their final drop lists. Each drop is counted among its source's skips."""
     recipe, screen, folder = queue.builder.settings.recipe, queue.builder.settings.screen, queue.builder.folder
 
-    def on_workers(function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
-        return queue.results(queue.submit(UnitBuilder.on_folder, function, *call) for call in calls)
-
     if screen:  # the shards of the other sources were screened as they were built
         entries = [_screened(entry, queue) if entry.lenders else entry for entry in entries]
     if recipe.dedupe:
@@ -34,11 +28,11 @@ def settle_drops(entries: list[SourceEntry], queue: TaskQueue) -> list[SourceEnt
         threshold = recipe.dedupe_threshold if recipe.dedupe == "near" else None
         shards = [list(entry.shards) for entry in entries]
         train = (piece for piece in pieces if piece.split == "train")
-        for piece, shard in zip(train, drop_duplicates(folder, pieces, threshold, on_workers), strict=True):
+        for piece, shard in zip(train, drop_duplicates(folder, pieces, threshold, queue.on_workers), strict=True):
             shards[piece.source][piece.position] = shard
         entries = [replace(entry, shards=own) for entry, own in zip(entries, shards, strict=True)]
     else:
-        counted = zip(entries, count_repeats(folder, entries, on_workers), strict=True)
+        counted = zip(entries, count_repeats(folder, entries, queue.on_workers), strict=True)
         entries = [replace(entry, repeats=repeats or UNSET) for entry, repeats in counted]
     dropped = [total(shard.drops.reasons for shard in entry.shards if shard.drops) for entry in entries]
     entries = [replace(entry, skips=entry.skips | own) for entry, own in zip(entries, dropped, strict=True)]

@@ -81,19 +81,11 @@ def _without_validation_files(recipe: Recipe, listed: list[list[FileInfo]]) -> l
     return kept
 
 
-def former_tokenizer_key(recipe: Recipe) -> str | None:
-    """The key that release 0.1 gave the recipe's tokenizer, or None if it cannot be loaded that way."""
-    try:
-        return _load_tokenizer(recipe, former=True).key
-    except (StorageError, UsageError):
-        return None
-
-
-def _load_tokenizer(recipe: Recipe, former: bool = False) -> TokenizerSpec:
+def _load_tokenizer(recipe: Recipe) -> TokenizerSpec:
     tokenizer, end, added = recipe.tokenizer, recipe.end_token, recipe.add_special_tokens
     if added:
-        tokenizer = with_special_tokens(load_tokenizer(tokenizer, None if end in added else end, former=former), added)
-    return load_tokenizer(tokenizer, end, former=former)
+        tokenizer = with_special_tokens(load_tokenizer(tokenizer, None if end in added else end), added)
+    return load_tokenizer(tokenizer, end)
 
 
 def _find_tokenizer(recipe: Recipe, output: str | None) -> TokenizerSpec:
@@ -102,7 +94,7 @@ def _find_tokenizer(recipe: Recipe, output: str | None) -> TokenizerSpec:
         return _load_tokenizer(recipe)
     except StorageError as error:
         with suppress(StorageError):
-            if output and (stored := read_manifest(output, lazy=True).tokenizer).name == recipe.tokenizer:
+            if output and (stored := read_manifest(output).tokenizer).name == recipe.tokenizer:
                 copy = TokenizerFiles(
                     stored.name, {name: read_tokenizer(output, stored, name) for name in stored.files}
                 )

@@ -2,12 +2,13 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from prebake import identity, readers
@@ -24,12 +25,14 @@ from prebake.files import display
 from prebake.places import Place
 from prebake.readers import Task
 from prebake.readers.converted import partial_split_warnings
+from prebake.readers.names import base_name
 from prebake.recipe.held_out import read_alike, reads_validation_paths
 from prebake.recipe.schema import Recipe, Source, refuse_mixed
 from prebake.records import columns
 from prebake.records.kinds import kind_of
 from prebake.records.recognition import describe, needed_columns, recognise
 from prebake.records.transform.code import TransformCode
+from prebake.store.index import Listing, splits_of
 from prebake.tokenizer.spec import TokenizerSpec
 
 _SAMPLE_RECORDS = 1000  # at most: recognition takes a few, unless a transform drops them
@@ -76,6 +79,10 @@ class BuildSettings:
             for key, source in zip(keys, self.recipe.sources, strict=True)
         ]
 
+    @property
+    def test_sets(self) -> str:
+        return self.screen.key if self.screen else ""
+
     def with_reference_engine(self) -> "BuildSettings":
         return dataclasses.replace(self, recipe=replace(self.recipe, engine="reference"))
 
@@ -89,45 +96,31 @@ class Plan:
 
     @cached_property
     def key(self) -> str:
-        return identity.plan_key([*self.settings.source_keys, *self._screen_key], (span for _, span in self.ranges()))
+        spans = ((span.file.url, span.start, span.stop) for task in self.tasks for span in task.ranges)
+        return identity.plan_key([*self.settings.source_keys, self.settings.test_sets], spans)
 
     @cached_property
-    def stream_fingerprint(self) -> str:
-        return self._screened(
-            identity.stream_fingerprint(self.settings.recipe, self.settings.settings_keys, self.ranges())
+    def sources(self) -> dict[int, range]:
+        """The numbers of each source's tasks, with those of its validation_paths."""
+        sources = self.settings.recipe.sources
+        edges = np.searchsorted([task.source for task in self.tasks], np.arange(len(sources) + 1)).tolist()
+        own = [number for number in range(len(sources)) if not reads_validation_paths(sources, number)]
+        return {number: range(edges[number], edges[after]) for number, after in pairwise([*own, len(sources)])}
+
+    def listing(self, source: int) -> Listing:
+        tasks, recipe = [self.tasks[number] for number in self.sources[source]], self.settings.recipe
+        splits = [splits_of(each.train, each.validation) for each in recipe.sources]
+
+        def key(task: Task) -> int:
+            named = [(base_name(span.file.url), span.file.size) for span in task.ranges]
+            settings = self.settings.settings_keys[task.source]
+            return identity.task_key(settings, (named, task.limit, recipe.unit_size), task.ranges[0].start)
+
+        return Listing(
+            np.array([task.size * task.scale for task in tasks], np.int64),
+            np.array([splits[task.source] for task in tasks], np.uint8),
+            np.array(list(map(key, tasks)), np.int64),
         )
-
-    def _screened(self, plain: str) -> str:
-        """A stream's fingerprint with the test sets in it, since what they drop moves all later rows."""
-        return identity.key_of(plain, self._screen_key) if self._screen_key else plain
-
-    @property
-    def _screen_key(self) -> list[str]:
-        return [self.settings.screen.key] if self.settings.screen else []
-
-    def ranges(self) -> Iterator[tuple[int, identity.Range]]:
-        """Each byte range that the tasks read, after the number of its source."""
-        return ((task.source, (span.file.url, span.start, span.stop)) for task in self.tasks for span in task.ranges)
-
-    def stream_fingerprints(self, selections: Iterable[Sequence[int]]) -> list[str]:
-        """For each selection of sources, the fingerprint that a stream of those alone has."""
-        recipe, keys = self.settings.recipe, self.settings.settings_keys
-        spans: list[list[identity.Range]] = [[] for _ in recipe.sources]
-        for source, span in self.ranges():
-            spans[source].append(span)
-        plain = (
-            identity.stream_fingerprint(
-                replace(recipe, sources=tuple(recipe.sources[n] for n in numbers)),
-                [keys[n] for n in numbers],
-                ((place, span) for place, n in enumerate(numbers) for span in spans[n]),
-            )
-            for numbers in selections
-        )
-        return list(map(self._screened, plain))
-
-    def with_tokenizer_key(self, key: str) -> "Plan":
-        """A plan that gives the fingerprints of another tokenizer. It is not for building."""
-        return Plan(dataclasses.replace(self.settings, tokenizer=replace(self.settings.tokenizer, key=key)), self.tasks)
 
     def tasks_of(self, source: int) -> list[Task]:
         return [task for task in self.tasks if task.source == source]

@@ -20,7 +20,7 @@ from prebake.builder.plan import Plan, announce, make_plan
 from prebake.builder.progress import say
 from prebake.builder.publish import assemble, holds_another_recipe
 from prebake.builder.queue import TaskQueue
-from prebake.builder.receipts import BuiltUnit, Receipts
+from prebake.builder.receipts import Receipts
 from prebake.builder.rejects import Rejected
 from prebake.builder.unit import UnitBuilder
 from prebake.errors import PrebakeError
@@ -28,6 +28,7 @@ from prebake.recipe.schema import Recipe
 from prebake.runtime.lease import Lease
 from prebake.store.folder import Folder
 from prebake.store.manifest import Manifest
+from prebake.store.outline import BuiltUnit
 from prebake.store.unfinished import forget_parts, mark_part_done, missing_parts
 
 
@@ -96,7 +97,7 @@ class Build:
 
     @cached_property
     def _order(self) -> list[int]:
-        return building_order(self.inputs.recipe, self._plan.tasks)
+        return building_order(self._plan)
 
     @cached_property
     def _together(self) -> dict[int, int]:
@@ -152,7 +153,7 @@ class Build:
                 results = queue.build(plan.tasks, order=order, claims=claims)
             if queue.builder.settings is not plan.settings:  # the reference engine's receipts have other names
                 publish_outline(self.output, Plan(queue.builder.settings, plan.tasks), self.part or WHOLE)
-            manifest = assemble(plan.tasks, results, queue)
+            manifest = assemble(Plan(queue.builder.settings, plan.tasks), results, queue)
         if lease:
             if lease.lost:
                 raise LeaseLost

@@ -1,35 +1,35 @@
-"""From built units to a manifest, with the files that it lists besides shards: layouts, origins and the tokenizer."""
+"""From built units to a manifest, with the files that it lists besides shards: indexes, origins and the tokenizer."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from prebake import files, identity
 from prebake.builder.borrowing import borrowed_entry
 from prebake.builder.dropping import settle_drops
-from prebake.builder.plan import BuildSettings
+from prebake.builder.indexing import index_of, indexed
+from prebake.builder.plan import BuildSettings, Plan
 from prebake.builder.queue import TaskQueue, known_lines
-from prebake.builder.receipts import BuiltUnit
 from prebake.builder.rejects import KnownLines, with_lines_counted
 from prebake.builder.skips import check_bad_records, count_records, nothing_usable, reject_lines, total
-from prebake.builder.unit import UnitBuilder
 from prebake.errors import StorageError
 from prebake.messages import BAD_RECORD, UNUSED
-from prebake.readers import Task
 from prebake.recipe.held_out import reads_validation_paths
-from prebake.recipe.schema import SPLITS, Source
+from prebake.recipe.schema import Source
 from prebake.records.recognition import is_fine_tuning
 from prebake.store.folder import REJECTS, TOKENIZERS, Folder
 from prebake.store.manifest import Manifest, NewerFormat, SourceEntry, TokenizerEntry, read_manifest
 from prebake.store.origins import write_origins
-from prebake.store.pages import group_pages, naming_records
+from prebake.store.outline import BuiltUnit
 from prebake.store.tokenizer import faulty_tokenizer_files
 from prebake.tokenizer.spec import TokenizerSpec
 
 
-def assemble(tasks: list[Task], results: list[list[BuiltUnit]], queue: TaskQueue) -> Manifest:
+def assemble(plan: Plan, results: list[list[BuiltUnit]], queue: TaskQueue) -> Manifest:
     """Write all that the manifest refers to besides the shards, given the units of every task."""
-    folder, settings = queue.builder.folder, queue.builder.settings
+    folder, settings, tasks = queue.builder.folder, plan.settings, plan.tasks
     recipe, known = settings.recipe, known_lines(tasks, results)
     by_source: list[list[BuiltUnit]] = [[] for _ in recipe.sources]
     for task, units in zip(tasks, results, strict=True):
@@ -43,13 +43,13 @@ def assemble(tasks: list[Task], results: list[list[BuiltUnit]], queue: TaskQueue
         check_bad_records(source, count_records(units), recipe.max_bad_records, folder.join(REJECTS))
         joined.setdefault(number - reads_validation_paths(recipe.sources, number), []).extend(units)
     entries = [
-        borrowed_entry(source, folder) if source.prepared else _source_entry(number, joined[number], queue, known)
-        for number, source in enumerate(recipe.sources)
-        if number in joined
+        borrowed_entry(recipe.sources[number], folder)
+        if recipe.sources[number].prepared
+        else replace(_source_entry(number, units, queue, known), index=index_of(plan, number, results))
+        for number, units in joined.items()
     ]
     entries = settle_drops(entries, queue)
-    for number, entry in zip(joined, entries, strict=True):
-        _add_layouts(number, entry, queue)
+    entries = [indexed(entry, folder, recipe.rows, settings.test_sets, queue.on_workers) for entry in entries]
     tokenizer = store_tokenizer(folder.url, settings.tokenizer)
     return Manifest(tokenizer=tokenizer, rows=recipe.rows, recipe=recorded_recipe(settings), sources=entries)
 
@@ -77,7 +77,7 @@ def store_tokenizer(output: str, spec: TokenizerSpec) -> TokenizerEntry:
 def holds_another_recipe(output: str, settings: BuildSettings) -> bool:
     """Whether a folder holds a dataset that was prepared with other settings. Its inputs may have changed since."""
     try:
-        stored = read_manifest(output, lazy=True).recipe
+        stored = read_manifest(output).recipe
     except StorageError as error:
         return isinstance(error, NewerFormat)
     own = recorded_recipe(settings)
@@ -118,19 +118,10 @@ def _source_entry(number: int, units: list[BuiltUnit], queue: TaskQueue, known: 
         notes=total(unit.notes for unit in units),
         records=sum(unit.records for unit in units),
         shards=[unit.shard for unit in filled],
-        layouts={},
+        unit_size=recipe.unit_size,
         warnings=warnings,
         origins=write_origins(folder, ([with_lines_counted(place, known) for place in unit.places] for unit in filled)),
     )
-
-
-def _add_layouts(number: int, entry: SourceEntry, queue: TaskQueue) -> None:
-    folder, recipe = queue.builder.folder, queue.builder.settings.recipe
-    with naming_records(folder, entry):
-        for split in SPLITS:
-            pages = group_pages(entry.shards, split, recipe.rows)
-            packing = (queue.submit(UnitBuilder.pack_page, number, page, split, recipe.rows) for page in pages)
-            entry.layouts[identity.layout_key(recipe.rows, split)] = list(queue.results(packing))
 
 
 def recorded_recipe(settings: BuildSettings) -> dict[str, Any]:

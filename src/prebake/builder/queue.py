@@ -20,12 +20,12 @@ from prebake.builder.claims import Claim, Claims
 from prebake.builder.executors import start_executor
 from prebake.builder.executors.base import with_locations
 from prebake.builder.progress import Progress
-from prebake.builder.receipts import BuiltUnit
 from prebake.builder.rejects import KnownLines, Rejected, explain
 from prebake.builder.unit import UnitBuilder
 from prebake.errors import DataError
 from prebake.files import FileInfo, redact
 from prebake.readers import Task
+from prebake.store.outline import BuiltUnit
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -151,6 +151,10 @@ class TaskQueue:
         future = self._executor.submit(call)
         future.add_done_callback(self._call_ended)
         return future
+
+    def on_workers(self, function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> Iterator[T]:
+        """The results of calling a function with the output folder and each of these arguments."""
+        return self.results(self.submit(UnitBuilder.on_folder, function, *call) for call in calls)
 
     def results(self, futures: Iterable[Future[T]]) -> Iterator[T]:
         """The results in order. After a failure the calls in flight end first, and the earliest error is raised."""

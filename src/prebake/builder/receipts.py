@@ -9,40 +9,11 @@ import msgspec
 from prebake import files, identity, readers
 from prebake.builder.plan import BuildSettings
 from prebake.messages import BAD_RECORD
-from prebake.places import Place
 from prebake.readers import FileRange, Task
-from prebake.store.folder import WORK, Folder
+from prebake.store.folder import Folder
 from prebake.store.images import is_whole
+from prebake.store.outline import RECEIPTS, BuiltUnit, Receipt, read_units, receipt_path
 from prebake.store.sealed import seal, unseal
-from prebake.store.shard import Shard
-
-RECEIPTS = f"{WORK}/receipts"
-PARTIAL = ".partial"  # ends the name of a receipt for the first units of a task, which only followers read
-
-
-class BuiltUnit(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """What became of a unit."""
-
-    shard: Shard
-    size: int  # bytes of records
-    progress: int  # stored bytes
-    lines: int  # counted only where the unit could be a byte range of a file
-    skips: dict[str, int] = {}
-    notes: dict[str, int] = {}
-    places: tuple[Place, ...] = ()  # of its sections, without credentials
-    records: int = 0  # good and bad; one may give several documents or skips
-    engine: str = ""
-    disagreed: bool = False  # the fast engine was caught giving other ids than the reference
-    reused: bool = True  # False only for the run that has just written the shard
-
-
-class Receipt(msgspec.Struct, frozen=True, gc=False):
-    """What became of a task. Its name leaves out its files' inodes, which some mounts number anew on each machine."""
-
-    units: list[BuiltUnit]
-    extent: int  # as `sources.extent` gives it, which a follower cannot ask
-    host: str
-    stamps: str  # stands for the whole stamps, which count on that host
 
 
 class Receipts:
@@ -58,29 +29,33 @@ class Receipts:
         if task.scale > 1:  # a new commit on the hub may change an image, and leave the file that names it alone
             reuse = identity.key_of(reuse, [span.file.url for span in task.ranges if files.is_fixed(span.file.url)])
         # The source's number is left out, so that receipts outlast a new order of sources.
-        return identity.receipt_key(reuse, unit_size, msgspec.structs.replace(task, source=0, ranges=ranges)) + ".json"
+        return identity.receipt_key(reuse, unit_size, msgspec.structs.replace(task, source=0, ranges=ranges))
 
-    def write(self, task: Task, built: Iterable[BuiltUnit], *, whole: bool = True) -> None:
-        kept = [msgspec.structs.replace(unit, reused=True) for unit in built]
+    def write(self, task: Task, built: Iterable[BuiltUnit], unit: int | None = None) -> None:
+        """Write the receipt of a whole task, or of one `unit` of a long one."""
+        kept = [msgspec.structs.replace(one, reused=True) for one in built]
         extent = readers.extent(task, self._settings.recipe.sources[task.source])
-        receipt = Receipt(kept, extent, socket.gethostname(), _stamps(task))
-        url = self._folder.join(RECEIPTS, self.name(task))
-        files.write(url if whole else url + PARTIAL, [seal(receipt)])
-        if whole and len(kept) > 1:
-            files.remove(url + PARTIAL)
+        receipt, name = Receipt(kept, extent, socket.gethostname(), _stamps(task)), self.name(task)
+        files.write(self._folder.join(receipt_path(name, unit)), [seal(receipt)])
+        for number in range(len(kept) + 1 if unit is None and self.is_long(task) else 0):
+            files.remove(self._folder.join(receipt_path(name, number)))
 
-    def read(self, task: Task) -> list[BuiltUnit] | None:
-        """What an earlier run made of this task, or None unless all of that is still there and can be used."""
-        try:
-            receipt = read_receipt(self._folder.join(RECEIPTS, self.name(task)))
-            if receipt.host == socket.gethostname() and receipt.stamps != _stamps(task):
-                return None
-            built = receipt.units
-            whole = all(is_whole(self._folder, unit.shard) for unit in built)
-        except (FileNotFoundError, msgspec.DecodeError):
+    def is_long(self, task: Task) -> bool:
+        """Whether its units may be read before all of them are built."""
+        recipe = self._settings.recipe
+        return readers.extent(task, recipe.sources[task.source]) > 2 * recipe.unit_size
+
+    def read(self, task: Task, first: int = 0, stop: int | None = None) -> list[BuiltUnit] | None:
+        """What an earlier run made of these units of a task, or None unless all of that is there and can be used."""
+        receipt = read_units(self._folder, self.name(task), first, stop)
+        if not receipt or (receipt.host == socket.gethostname() and receipt.stamps != _stamps(task)):
             return None
-        must_stop = self._settings.recipe.on_error == "stop" and any(BAD_RECORD in unit.skips for unit in built)
-        return built if whole and not must_stop else None
+        try:
+            whole = all(is_whole(self._folder, unit.shard) for unit in receipt.units)
+        except FileNotFoundError:
+            return None
+        must_stop = self._settings.recipe.on_error == "stop" and any(BAD_RECORD in unit.skips for unit in receipt.units)
+        return receipt.units if whole and not must_stop else None
 
     def read_all(self, tasks: Sequence[Task]) -> list[list[BuiltUnit] | None]:
         """What `read` gives for each task, from one listing of the folder."""
@@ -101,7 +76,7 @@ class Receipts:
         return all(self.name(task) in present for task in tasks)
 
     def _names(self) -> set[str]:
-        return set(files.names(self._folder.join(RECEIPTS)))
+        return {name.removesuffix(".json") for name in files.names(self._folder.join(RECEIPTS))}
 
 
 def read_receipt(url: str) -> Receipt:

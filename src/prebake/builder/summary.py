@@ -5,7 +5,6 @@ from typing import Any
 from prebake import files
 from prebake.builder.prepare import Outcome
 from prebake.builder.skips import total
-from prebake.identity import layout_key
 from prebake.messages import BAD_RECORD, by_reason
 from prebake.recipe.values import format_size
 from prebake.store.folder import REJECTS
@@ -28,14 +27,13 @@ def summarize(outcome: Outcome, output: str) -> str:
     if outcome.manifest is None:
         return f"This part is done (shards: {shards}). {files.display(output)} opens once all parts are."
     sources = outcome.manifest.sources
-    train = [shard.kept("train") for source in sources for shard in source.shards]
-    held_out = [shard.validation for source in sources for shard in source.shards]
+    train, held_out = ([source.totals[split].kept for source in sources] for split in ("train", "validation"))
     tokens, trained = sum(counts.tokens for counts in train), sum(counts.trained_tokens for counts in train)
     skips = total(source.skips for source in sources)
     notes = total(source.notes for source in sources)
     settings = outcome.manifest.rows
-    pages = [page for source in sources for page in source.layouts.get(layout_key(settings, "train"), ())]
-    cut, dropped = (sum(page.counts.get(f"{way}_documents", 0) for page in pages) for way in ("cut", "dropped"))
+    packed = [source.totals["train"].packed for source in sources]
+    cut, dropped = (sum(counts.get(f"{way}_documents", 0) for counts in packed) for way in ("cut", "dropped"))
     held_out_documents, held_out_tokens = sum(c.documents for c in held_out), sum(c.tokens for c in held_out)
     too_long = f"{cut:,} cut and {dropped:,} dropped, at a seq_len of {settings.seq_len:,}"
     lines = {

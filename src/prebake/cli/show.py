@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from prebake.inspection.show import Shown
 
 _LONGEST_PIECE = 1500  # characters
+_UNCHANGED = (
+    "This describes an unchanged run on the prepared dataset. For a stream, or a run that changed, pass --state."
+)
 _BOLD, _PLAIN = "\x1b[1m", "\x1b[0m"
 
 
@@ -44,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     choice.add_argument("--search", metavar="TEXT", help="the first documents that hold this text")
     choice.add_argument("--dropped", action="store_true", help="dropped documents, beside what they matched")
     parser.add_argument("--global-batch-size", type=positive, metavar="N", help="rows in a step, for --step")
+    parser.add_argument("--state", metavar="FILE", help="a saved state or a Trainer's checkpoint, for --step or --row")
     add_unlisted_recipe_flags(parser)
 
 
@@ -51,8 +55,13 @@ def run(arguments: argparse.Namespace) -> None:
     from prebake.inspection.show import side_by_side
     from prebake.loading.printing import decode, marked_text, title
 
-    if (arguments.step is None) != (arguments.global_batch_size is None):
-        raise UsageError("--step and --global-batch-size go together. Pass both, or --row for a single row.")
+    if arguments.state:
+        if arguments.step is None and arguments.row is None:
+            raise UsageError("--state goes with --step or --row.")
+        if arguments.global_batch_size or arguments.source or arguments.held_out or given_settings(arguments):
+            raise UsageError("The state holds the run's batch size, sources and row settings. Leave those flags out.")
+    elif (arguments.step is None) != (arguments.global_batch_size is None):
+        raise UsageError("--step needs --state, or else --global-batch-size. For a single row, pass --row.")
     if not (arguments.inputs or given_settings(arguments)):
         raise UsageError("Name a dataset, a recipe, or input files with --tokenizer.\nSee prebake show --help.")
     if arguments.dropped and arguments.held_out:
@@ -139,6 +148,11 @@ def _from_dataset(arguments: argparse.Namespace) -> tuple[bytes, Iterable["Shown
     from prebake.loading.warnings import show_warnings
     from prebake.messages import NO_ORIGINS
 
+    if arguments.state:
+        from prebake.inspection.runs import rows_of_step
+
+        data, rows, positions = rows_of_step(arguments.inputs[0], arguments.state, arguments.step, arguments.row)
+        return stored_of(data).tokenizer_json(), show.in_rows(rows, positions)
     data, settings, split = api.open(arguments.inputs[0]), given_settings(arguments), _split(arguments)
     tokenizer, sources = stored_of(data).tokenizer_json(), stored_of(data).sources(arguments.source)
     if not all(source.origins for source in sources):
@@ -147,6 +161,7 @@ def _from_dataset(arguments: argparse.Namespace) -> tuple[bytes, Iterable["Shown
         size = arguments.global_batch_size or 1
         rows = data.rows(split, arguments.source, **settings)
         show_warnings(stored_of(data).folder.url, rows.info()["warnings"])
+        print(_UNCHANGED, file=sys.stderr)
         return tokenizer, show.in_rows(rows, range(first * size, (first + 1) * size))
     show_warnings(stored_of(data).folder.url, data.info()["warnings"])
     documents = {source.name: data.documents(source.name, split) for source in sources}

@@ -16,7 +16,9 @@ from prebake.export.staging import Destination
 from prebake.identity import key_of
 from prebake.loading.dataset import Dataset, stored_of
 from prebake.loading.rows import order_of
+from prebake.loading.state import described_order
 from prebake.recipe.schema import SPLITS, Split
+from prebake.store.index import Fingerprint
 from prebake.store.manifest import SourceEntry
 
 # llm-foundry cuts each sample at max_seq_len and shuffles by itself, so its own converters concatenate in order.
@@ -68,7 +70,7 @@ def export(
         given = {key: value for key, value in row_settings.items() if key != "num_rows" or name == splits[0]}
         rows = data.rows(name, source, **given)
         checks.check_rows(rows, to, turns, drop_masks)
-        orders.append((order_of(rows).identity(), len(rows)))
+        orders.append((described_order(order_of(rows)), len(rows)))
         written[name] = _Counted(row_chunks(rows, not drop_masks, origins))
 
     tokenizer = stored_of(data).manifest.tokenizer
@@ -110,7 +112,16 @@ def _has_masks(entry: SourceEntry, splits: Sequence[Split]) -> bool:
 def _content(entry: SourceEntry, origins: bool) -> Any:
     """All of a source that bears on an export, and nothing that changes when the same input is prepared elsewhere."""
     checksums = [[file.checksum for file in shard.files()] if origins else shard.content for shard in entry.shards]
-    return replace(entry, shards=checksums, layouts={}, repeats=UNSET, origins=entry.origins if origins else None)
+    return replace(
+        entry,
+        shards=checksums,
+        index=None,
+        index_file=None,
+        totals={},
+        fingerprint=Fingerprint(),
+        repeats=UNSET,
+        origins=entry.origins if origins else None,
+    )
 
 
 class _Counted:

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from prebake.errors import UsageError
-from prebake.loading.order import RowOrder, judged_kind
+from prebake.loading.order import Order, judged_kind
 from prebake.torch.images import decoding_threads
 
 _PACKED = "the rows are packed already"
@@ -31,7 +31,7 @@ _ACCELERATOR = {
 }
 
 
-def fit_arguments(args: Any, order: RowOrder) -> RowOrder:
+def fit_arguments(args: Any, order: Order) -> Order:
     """Correct `args` in place, and give the order that they ask for."""
     wanted = dict(_ARGUMENTS)
     if order.tokenizer.has_images and not args.dataloader_num_workers:  # only workers decode while the model runs
@@ -63,7 +63,7 @@ def step_rows_of(args: Any) -> int:
     return int(args.gradient_accumulation_steps * args.train_batch_size * args.world_size)
 
 
-def _refuse_other_rows(args: Any, order: RowOrder) -> None:
+def _refuse_other_rows(args: Any, order: Order) -> None:
     """TRL applies these settings while it prepares data, so they would have no effect."""
     length, seq_len = chosen(args, "max_length"), order.settings.seq_len
     if length not in (None, seq_len, getattr(args, _SET_BY_US, None)):

@@ -18,10 +18,11 @@ from prebake.hf.sampler import Positions, Sharing
 from prebake.hf.sets import WITHOUT_CALLBACK, TrainSet
 from prebake.hf.tokenizer import check_tokenizer, hand_over
 from prebake.hf.trainer import adopt_trainer
+from prebake.loading.info import show_new_warnings
 from prebake.loading.order import judged_kind
+from prebake.loading.resuming import Allowed, resume
 from prebake.loading.rows import Rows
-from prebake.loading.state import Run, resume
-from prebake.loading.warnings import show_new_warnings
+from prebake.loading.state import Run
 
 _KEY = "prebake"  # among the callbacks' states in trainer_state.json
 _ANEW = "To keep the model and the optimizer but start at the first row, set ignore_data_skip=True."
@@ -37,7 +38,7 @@ class First(list[TrainerCallback]):
 class Feeder(TrainerCallback):
     """Gives the Trainer prebake's sampler, keeps its place in each checkpoint, and logs tokens and data wait."""
 
-    def __init__(self, train: TrainSet, collator: Any, length: Length, probe: bool, allow_changes: bool) -> None:
+    def __init__(self, train: TrainSet, collator: Any, length: Length, probe: bool, allow_changes: Allowed) -> None:
         self._train, self.collator, self.length = train, collator, length
         self.fitting, self._figures = Fitting(train, collator, probe), Figures()
         self._allow_changes, self._training = allow_changes, False
@@ -74,11 +75,13 @@ class Feeder(TrainerCallback):
         sharing = Sharing(batch, loader.total_batch_size // batch // turns, args.gradient_accumulation_steps, turns)
         step = self._checkpoint["global_step"] if self._checkpoint else 0
         self._resume(args, sharing.step_rows, step)
-        # The sampler counts ahead of the reading, so on a stream each must hold its own pool.
-        positions = Positions(self._run.order.resized(len(train.rows)), len(train), sharing, args.dataloader_drop_last)
+        epoch_rows = len(train)
+        if self._run.order.former:  # an earlier release packed these rows otherwise
+            epoch_rows = self._run.order.resized(train.order.settings.num_rows).length or 0
+        positions = Positions(self._run.order, epoch_rows, sharing, args.dataloader_drop_last)
         self._skipped = 0 if args.ignore_data_skip else step % positions.steps * sharing.step_rows
         last = math.ceil(args.num_train_epochs * positions.steps)
-        end = self.length.last_row(self._run.order, args) if self._run.changes else None
+        end = self.length.last_row(self._run.order, args) if self._run.has_changed else None
         if end:  # the Trainer would work out its last step as if the run had always been as it is now
             last = positions.last_step(step, self._position, self._skipped, end)
         self.length.check_steps(args, last)
@@ -92,7 +95,7 @@ class Feeder(TrainerCallback):
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         order, aloud = self._train.order, state.is_world_process_zero
         self.fitting.fit(adopt_trainer(args, self))
-        self._train.fed = not order.sequential  # a stream is not read until the sampler is ours
+        self._train.fed = not order.growing  # a stream is not read until the sampler is ours
         check_tokenizer(order, self.collator.tokenizer, kwargs["processing_class"], aloud)
         hand_over(self.collator.tokenizer, kwargs["model"], kwargs["processing_class"], aloud)
         if aloud:
@@ -164,9 +167,9 @@ class Feeder(TrainerCallback):
     def _overview(self, state: Any) -> str:
         """A packed row holds many examples, so an epoch has fewer steps than a user of TRL expects."""
         order, step_rows = self._run.order, self._positions.sharing.step_rows
-        if self._train.order.sequential and self._position:  # counting would build what a resumed stream has passed
+        if self._train.order.growing and self._position:  # counting would build what a resumed stream has passed
             return f"prebake: a step holds {step_rows:,} rows, and training ends at step {state.max_steps:,}."
-        info, about = order.info(), "about " * order.sequential  # a stream estimates from its beginning
+        info, about = Rows(order).info(), "about " * order.growing  # a stream estimates from its beginning
         sources = info["sources"].values()
         examples = sum(one["documents"] - one["dropped_documents"] for one in sources) / sum(
             one["rows"] for one in sources
@@ -178,4 +181,5 @@ class Feeder(TrainerCallback):
 
     def _save(self, state: Any) -> None:
         own = {"position": self._position, "tokens_seen": self._figures.tokens_seen}
-        state.stateful_callbacks[_KEY] = {**self._run.state(self._position), **own}
+        steps = [state.global_step, self._positions.steps, self._positions.rows]  # for prebake show --state
+        state.stateful_callbacks[_KEY] = {**self._run.state(self._position), **own, "trainer_steps": steps}

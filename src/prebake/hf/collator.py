@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from prebake.hf.sets import blank_row
-from prebake.loading.order import RowOrder
+from prebake.loading.order import Order
 from prebake.records.serving import served_tokenizer
 from prebake.torch.batch import Batch, BatchFormat
 from prebake.torch.models import image_fields, is_packed
@@ -16,7 +16,7 @@ from prebake.torch.models import image_fields, is_packed
 class TrainerCollator:
     """Packed rows come in the format that the model needs. Other rows get a plain attention mask."""
 
-    def __init__(self, order: RowOrder) -> None:
+    def __init__(self, order: Order) -> None:
         self.packed = is_packed(order.settings)
         # These three are set once the model and the trainer are known.
         self.format = BatchFormat(order.settings.seq_len, images=image_fields(order))

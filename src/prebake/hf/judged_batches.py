@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from prebake.documents import IGNORE
 from prebake.errors import UsageError
 from prebake.hf.sets import RowSet, TrainSet, ValidationSet
-from prebake.loading.order import RowOrder, judged_kind
+from prebake.loading.order import Order, judged_kind
 from prebake.loading.printing import decode
 from prebake.loading.rows import Row, sides_of
 from prebake.order.arrays import Ints
@@ -65,7 +65,7 @@ class JudgedCollator:
 
     packed = False
 
-    def __init__(self, order: RowOrder, args: Any) -> None:
+    def __init__(self, order: Order, args: Any) -> None:
         self.pad_id = order.tokenizer.pad_id
         self._args = args
         self._paired = judged_kind(order) == "preference"

@@ -16,7 +16,8 @@ from prebake.hf.length import Length
 from prebake.hf.sets import TrainSet, ValidationSet
 from prebake.identity import stated
 from prebake.loading.dataset import Dataset
-from prebake.loading.order import RowOrder, judged_kind
+from prebake.loading.order import Order, judged_kind
+from prebake.loading.resuming import Allowed
 from prebake.loading.rows import Rows, order_of
 
 # The kind of data that each of these configs of TRL trains on.
@@ -29,7 +30,7 @@ def trainer_kwargs(
     *,
     validation: Rows | Mapping[str, Rows] | None = None,
     probe: bool = True,
-    allow_changes: bool = False,
+    allow_changes: Allowed = False,
 ) -> dict[str, Any]:
     """The arguments with which a Trainer, or TRL's SFTTrainer with an SFTConfig as `args`, trains on `data`.
 
@@ -71,7 +72,7 @@ def trainer_kwargs(
     }
 
 
-def _check_kind(order: RowOrder, args: TrainingArguments) -> None:
+def _check_kind(order: Order, args: TrainingArguments) -> None:
     wanted = next(filter(None, (_JUDGED_CONFIGS.get(base.__name__) for base in type(args).__mro__)), None)
     if wanted == (kind := judged_kind(order)):
         return
@@ -82,7 +83,7 @@ def _check_kind(order: RowOrder, args: TrainingArguments) -> None:
     raise UsageError(f"A {type(args).__name__} does not train on data of the kind {order.kinds[0]}.\n{way_out}.")
 
 
-def _in_whole_steps(order: RowOrder, args: TrainingArguments) -> RowOrder:
+def _in_whole_steps(order: Order, args: TrainingArguments) -> Order:
     """The order with a length of whole steps, since TRL gathers a value for each example from all ranks."""
     length, step = order.length or 0, step_rows_of(args)
     if not length % step:
@@ -96,13 +97,13 @@ def _in_whole_steps(order: RowOrder, args: TrainingArguments) -> RowOrder:
     return order.resized(whole)
 
 
-def _partner_batch(order: RowOrder, args: Any) -> int:
+def _partner_batch(order: Order, args: Any) -> int:
     """The batch size within which KTO gives each row a partner, or 0 if this loss needs none."""
     needed = judged_kind(order) == "feedback" and args.loss_type != "apo_zero_unpaired"
     return int(args.per_device_train_batch_size) if needed else 0
 
 
-def _with_length(order: RowOrder, args: TrainingArguments) -> RowOrder:
+def _with_length(order: Order, args: TrainingArguments) -> Order:
     if order.length is not None:
         return order
     if args.max_steps <= 0:
@@ -113,7 +114,7 @@ def _with_length(order: RowOrder, args: TrainingArguments) -> RowOrder:
     return order.resized(args.max_steps * step_rows_of(args))
 
 
-def _validation_set(order: RowOrder, given: Rows | Mapping[str, Rows] | None, args: TrainingArguments) -> Any:
+def _validation_set(order: Order, given: Rows | Mapping[str, Rows] | None, args: TrainingArguments) -> Any:
     if isinstance(given, Mapping):
         if not given or None in given.values():
             raise UsageError('validation must name some rows, as in {"web": data.rows("validation", "web")}.')
@@ -139,7 +140,7 @@ def _validation_set(order: RowOrder, given: Rows | Mapping[str, Rows] | None, ar
     return validation
 
 
-def _check_validation(order: RowOrder, given: Rows) -> None:
+def _check_validation(order: Order, given: Rows) -> None:
     if not isinstance(given, Rows) or order_of(given).length is None:
         raise UsageError('validation must be rows with a length, such as data.rows("validation").')
     if judged_kind(order) != judged_kind(order_of(given)):

@@ -5,13 +5,13 @@ from typing import Any
 
 from prebake.errors import UsageError
 from prebake.hf.arguments import chosen
-from prebake.loading.order import RowOrder
+from prebake.loading.order import Order
 
 
 class Length:
     """Rows that state their length are read once through. Others are read `num_train_epochs` times."""
 
-    def __init__(self, order: RowOrder, args: Any) -> None:
+    def __init__(self, order: Order, args: Any) -> None:
         settings = order.settings
         self._stated = ""
         if settings.num_rows:
@@ -27,7 +27,7 @@ class Length:
         self._check_epochs(args)
         return 1 if self._stated else float(args.num_train_epochs)
 
-    def last_row(self, order: RowOrder, args: Any) -> int | None:
+    def last_row(self, order: Order, args: Any) -> int | None:
         """Where a run on this order ends, which may have taken changes. None if `max_steps` alone decides."""
         if self._num_rows:
             return self._num_rows

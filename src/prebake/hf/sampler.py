@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prebake.loading.order import RowOrder
+from prebake.loading.order import Order
 from prebake.loading.reader import count_tokens, recovering
 
 
@@ -54,7 +54,7 @@ class Positions:
     DataLoader workers, since a sampler runs in the main process.
     """
 
-    def __init__(self, order: RowOrder, epoch_rows: int, sharing: Sharing, drop_last: bool) -> None:
+    def __init__(self, order: Order, epoch_rows: int, sharing: Sharing, drop_last: bool) -> None:
         self.sharing, self._order = sharing, order
         self.rows = epoch_rows - epoch_rows % sharing.round_rows if drop_last else epoch_rows
         self.steps = max(1, -(-len(self) // sharing.step_rows))

@@ -10,7 +10,7 @@ import pyarrow
 
 from prebake.documents import IGNORE
 from prebake.errors import DataError, UsageError
-from prebake.loading.order import RowOrder
+from prebake.loading.order import Order
 from prebake.loading.reader import Tokens, count_tokens, recovering
 from prebake.loading.rows import Row, Rows, order_of
 from prebake.order.arrays import Ints
@@ -21,7 +21,7 @@ WITHOUT_CALLBACK = (
 )
 
 
-def blank_row(order: RowOrder) -> Row:
+def blank_row(order: Order) -> Row:
     """A row without labels, for a rank that has no other. It is as short as a model can take."""
     padding = np.full(2, order.tokenizer.pad_id)
     return Row(input_ids=padding, labels=np.full(2, IGNORE), position_ids=np.arange(2), images=[])
@@ -68,7 +68,7 @@ class RowSet(datasets.Dataset):  # type: ignore[misc]
 class TrainSet(RowSet):
     """The train rows, with the length of one of the Trainer's epochs. The `Feeder` reads on through later ones."""
 
-    def __init__(self, order: RowOrder) -> None:
+    def __init__(self, order: Order) -> None:
         super().__init__()
         self.order = order
         self.rows = Rows(order)
@@ -92,7 +92,7 @@ class TrainSet(RowSet):
 class ValidationSet(RowSet):
     """The validation rows that have labels, as others give a loss of NaN. A stream builds them on first use."""
 
-    def __init__(self, open_order: Callable[[], RowOrder]) -> None:
+    def __init__(self, open_order: Callable[[], Order]) -> None:
         super().__init__()
         self._open_order = open_order
         self.fed = False  # whether a trainer that has the callback knows of these rows

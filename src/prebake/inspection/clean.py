@@ -8,11 +8,13 @@ import msgspec
 
 from prebake import files
 from prebake.builder.once import folder_lease
-from prebake.builder.receipts import RECEIPTS, read_receipt
+from prebake.builder.receipts import read_receipt
 from prebake.builder.watching import forget_watch_lists
 from prebake.errors import PrebakeError
 from prebake.files import FileInfo
 from prebake.store.manifest import read_manifest
+from prebake.store.outline import RECEIPTS, outline_path
+from prebake.store.unfinished import read_started
 from prebake.store.versions import earlier_versions, read_version, unused_files, used_paths, version_path
 
 
@@ -40,6 +42,7 @@ def clean(output: str, keep: Sequence[str] = (), *, dry_run: bool = False) -> Un
         present = read_manifest(output)
         used = used_paths(output, [present, *(read_version(output, version) for version in keep)])
         used.update(map(version_path, keep))
+        used.update([outline_path(started.outline)] if (started := read_started(output)) else [])
         versions = [version for version in earlier_versions(output) if version not in (*keep, present.checksum)]
         unused = Unused(versions, list(unused_files(output, used)))
         if not dry_run:

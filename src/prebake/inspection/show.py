@@ -75,12 +75,12 @@ def holding(text: str, documents: Iterator[Shown], tokenizer_json: bytes) -> Ite
 
 def in_rows(rows: Rows, positions: range) -> Iterator[Shown]:
     """The pieces of these rows. What has a label counts as trained."""
-    if positions.start >= len(rows):
+    if positions.start >= (stop := order_of(rows).available(positions.stop)):
         raise UsageError(
-            f"There is no row {positions.start:,}: there are {len(rows):,}, counted from 0.\n"
+            f"There is no row {positions.start:,}: there are {stop:,}, counted from 0.\n"
             "Pass the row settings of the run, such as --seq-len and --epochs."
         )
-    for position in range(positions.start, min(positions.stop, len(rows))):
+    for position in range(positions.start, stop):
         row, start = rows[position], 0
         traced, values = trace_row(order_of(rows), position), dict[str, Any]()
         if "margin" in row:

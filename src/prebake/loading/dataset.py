@@ -6,19 +6,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prebake import files
-from prebake.errors import DataError, UsageError, suggestion
-from prebake.loading.changes.saved import weighted_names
+from prebake.errors import UsageError
 from prebake.loading.documents import Document, DocumentList
-from prebake.loading.info import count_pass, describe_pass
-from prebake.loading.order import judged_kind
-from prebake.loading.prepared import PreparedOrder
+from prebake.loading.info import count_source, describe_pass, info_of
+from prebake.loading.order import Order, checked_split, weighted_sources
 from prebake.loading.rows import Rows
 from prebake.loading.stored import StoredDataset
-from prebake.recipe.schema import SPLITS, Split
-from prebake.recipe.values import parse_cache_limit
+from prebake.recipe.schema import Split
+from prebake.recipe.values import format_size, parse_cache_limit
 from prebake.store.cache import ChunkCache
 from prebake.store.folder import Folder
-from prebake.store.manifest import Manifest, version_of
+from prebake.store.index import stored_sizes
+from prebake.store.manifest import Manifest, opened_in, version_of
+from prebake.store.shard import token_dtype
 from prebake.store.versions import check_lenders, read_version
 
 
@@ -57,12 +57,15 @@ class Dataset:
 
         >>> data.info(256, seq_len=4096)["steps"]
         """
-        sources = self._stored.manifest.sources
-        info = self._stored.order("train", sources, self._stored.weights(weights), row_settings).info(global_batch_size)
-        held_out = list(map(count_pass, self._stored.order("validation", sources, None, row_settings).layouts))
+        names = [source.name for source in self._stored.manifest.sources]
+        info = info_of(
+            self._stored.order("train", names, self._stored.weights(weights), row_settings), global_batch_size
+        )
+        validation = self._stored.order("validation", names, None, {**row_settings, "num_rows": None})
+        held_out = [count_source(validation, source)[0].one_pass for source in validation.sources]
         seq_len = info["settings"]["seq_len"]
-        for source, counts in zip(sources, held_out, strict=True):
-            info["sources"][source.name]["validation"] = describe_pass([counts], seq_len)
+        for name, counts in zip(names, held_out, strict=True):
+            info["sources"][name]["validation"] = describe_pass([counts], seq_len)
         return {**info, "validation": describe_pass(held_out, seq_len)}
 
     def documents(self, source: str | None = None, split: Split = "train") -> Sequence[Document]:
@@ -70,7 +73,7 @@ class Dataset:
 
         >>> print(data.documents("chat", "validation")[0])
         """
-        return DocumentList(self._stored, self._stored.sources(source), _checked(split))
+        return DocumentList(self._stored, self._stored.sources(source), checked_split(split))
 
     def rows(
         self,
@@ -84,24 +87,21 @@ class Dataset:
         `weights` gives each source's share by its name, and `row_settings` are keys such as `seq_len` and `seed`.
         Whatever is not given is the recipe's. Nothing is tokenized again.
 
-        Here `shuffle_window` is the bytes of shards whose rows are shuffled together, by default all of them. In a
-        stream it counts bytes of input instead.
-
         >>> rows = data.rows(weights={"web": 9, "math": 1}, seq_len=4096, epochs=2)
         """
         if weights is not None and source is not None:
             raise UsageError("Pass source to read one source, or weights to mix several, not both.")
-        mix = self._stored.weights(weights) if _checked(split) == "train" and source is None else None
+        mix = self._stored.weights(weights) if checked_split(split) == "train" and source is None else None
         if source is not None:
             if row_settings.get("stages"):
                 raise UsageError("Pass source to read one source, or stages to mix several, not both.")
             row_settings["stages"] = ()
-        names = weighted_names(mix, self._stored.settings(row_settings).stages)
-        sources = [entry for entry in self._stored.sources(source) if names is None or entry.name in names]
+        names = {each.name for each in weighted_sources(self._stored.data, mix, self._stored.settings(row_settings))}
+        sources = [entry for entry in self._stored.sources(source) if entry.name in names]
         check_lenders(self._stored.folder, sources)
-        order = self._stored.order(split, sources, mix, row_settings)
-        self._refuse_empty(order)
-        order.warn_of_thrashing()
+        order = self._stored.order(split, [entry.name for entry in sources], mix, row_settings)
+        order.refuse_empty()
+        _warn_of_thrashing(order)
         return Rows(order)
 
     def save_tokenizer(self, folder: str | os.PathLike[str]) -> None:
@@ -115,33 +115,6 @@ class Dataset:
         from prebake.records.serving import save_tokenizer
 
         save_tokenizer(self._stored.folder.url, self._stored.tokenizer, os.fspath(folder))
-
-    def _refuse_empty(self, order: PreparedOrder) -> None:
-        if order.split == "validation":
-            if not order.length:
-                names = ", ".join(f'"{source.name}"' for source in order.sources)
-                way_out = "Prepare it with a larger share held out, such as --validation 0.01."
-                raise DataError(
-                    f"{files.display(self._stored.folder.url)} has no validation rows in {names}.\n"
-                    + (_all_too_long(order) if any(layout.shards for layout in order.layouts) else way_out)
-                )
-            return
-        for source, layout in zip(order.sources, order.layouts, strict=True):
-            if layout.rows:
-                continue
-            held_out = not layout.shards and any(shard.validation.documents for shard in source.shards)
-            if held_out and order.length and not order.weights:
-                logging.getLogger("prebake").warning(f'Source "{source.name}" gives validation rows only.')
-                continue
-            way_out = "Check its paths, its skips in prebake info and the share held out, or give it a weight of 0."
-            if layout.stored["documents"]:
-                way_out = _all_too_long(order)
-            elif layout.shards:
-                way_out = (
-                    "dedupe or decontaminate dropped all its documents; prebake show --dropped says why. "
-                    "Remove it from the recipe, or give it a weight of 0."
-                )
-            raise DataError(f'Source "{source.name}" is empty: it has no train rows.\n{way_out}')
 
 
 def stored_of(data: Dataset) -> StoredDataset:
@@ -158,15 +131,22 @@ def dataset_of(url: str, manifest: Manifest) -> Dataset:
 
 def _opened(url: str, manifest: Manifest, cache: str | None = None, limit: int | None = None) -> StoredDataset:
     remote = files.is_remote(url) or any(files.is_remote(lender.url) for lender in manifest.lenders())
-    return StoredDataset(Folder(url, ChunkCache(cache, limit) if remote else None), manifest)
+    folder = Folder(url, ChunkCache(cache, limit) if remote else None)
+    return StoredDataset(folder, opened_in(folder, manifest))
 
 
-def _all_too_long(order: PreparedOrder) -> str:
-    other_way = "" if judged_kind(order) else ", or set overlong to split"
-    return f"All its documents are too long for a row, and were dropped. Raise seq_len{other_way}."
-
-
-def _checked(split: Split) -> Split:
-    if split not in SPLITS:
-        raise UsageError(f"There is no split {split!r}. {suggestion(str(split), SPLITS)}")
-    return split
+def _warn_of_thrashing(order: Order) -> None:
+    """Warn if remote rows are shuffled across more data than the cache holds."""
+    cache = order.folder.cache
+    if not (order.folder.remote and cache and order.settings.shuffle and order.split == "train"):
+        return
+    size = 0.0
+    for reading in order.readings.values():
+        shards = reading.source.totals["train"].kept.tokens * token_dtype(order.tokenizer.vocab_size).itemsize
+        size += shards * min(1, reading.sizes.window / stored_sizes(reading.source, "train").sum())
+    if size > cache.limit:
+        logging.getLogger("prebake").warning(
+            f"These rows are shuffled across {format_size(size)} of {files.display(order.folder.url)}, but the "
+            f"cache holds {format_size(cache.limit)}, so it would thrash: the same data would be downloaded many "
+            f"times. Pass a shuffle_window of about {format_size(cache.limit / 2)}, or raise cache_limit."
+        )

@@ -1,22 +1,28 @@
-"""What `info` says of prepared and of streamed rows. All of it comes from stored counts."""
+"""What `info` says of some rows. It reads no token."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise
+from operator import sub
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from prebake import messages
 from prebake.identity import stated
-from prebake.loading.layout import Layout
-from prebake.loading.order import Locator, judged_kind
-from prebake.loading.warnings import SourceFacts, row_warnings, source_warnings
-from prebake.order.schedule import Schedule
-from prebake.recipe.schema import Split
+from prebake.loading.order import Order, judged_kind
+from prebake.loading.sources import Source, StoredSource
+from prebake.loading.warnings import SourceFacts, row_warnings, show_once, source_warnings
+from prebake.order.mixing import NEVER, Counted, Mix
+from prebake.order.windows import Place
+from prebake.recipe.schema import SPLITS, Split
 from prebake.recipe.values import positive_integer
 from prebake.store.manifest import Repeats
+from prebake.store.shard import Counts
 
 _IMAGES = ("images", "image_tokens")  # of those in rows; absent where there is none
+_KEPT = ("documents", "tokens", "trained_tokens")
+_LENGTHS = ("rows", "steps", "trainer_steps", "leftover_rows")
 _CUTS = ("cut_documents", "cut_tokens", "dropped_documents", "dropped_tokens", "split_documents")
 
 
@@ -36,6 +42,9 @@ class SourceCounts(NamedTuple):
     repeats: Repeats | None = None
 
 
+Estimate = Callable[[Order, Source], tuple[SourceCounts, bool]]
+
+
 class StageCounts(NamedTuple):
     """The rows of one stage, where 0 is that of the sources' own weights."""
 
@@ -44,23 +53,134 @@ class StageCounts(NamedTuple):
     rows_used: Sequence[int]  # by source
 
 
-def count_stages(schedule: Schedule, length: int) -> list[StageCounts]:
+class WholePasses:
+    """Stands in for the windows of some sources, with one for each pass. `passes` has counts as `count_pass` gives."""
+
+    def __init__(self, passes: Mapping[str, Mapping[str, int]], mix_by: str) -> None:
+        self._passes, self._amount = passes, "row_unique_tokens" if mix_by == "tokens" else "row_documents"
+
+    def expect(self, places: Mapping[str, Place]) -> None:
+        """Nothing is built."""
+
+    def count(self, source: str, place: Place) -> Counted:
+        counts = self._passes[source]
+        amounts = counts["rows"], counts["row_unique_tokens"], max(1, counts[self._amount])
+        return Counted(*amounts, Place(place.epoch + 1), 1.0, True, "")
+
+
+def info_of(order: Order, global_batch_size: int | None = None, *, estimate: Estimate | None = None) -> dict[str, Any]:
+    """The counts of an order's rows. "estimated" lists those that come from a part of the data."""
+    found = [(estimate or count_source)(order, source) for source in order.sources]
+    counted, exact, settings = [counts for counts, _ in found], all(exact for _, exact in found), order.settings
+    passes = {source.name: source.one_pass for source in counted if source.one_pass["rows"]}
+    mixes = [order.weights, *(stage.weights for stage in settings.stages)]
+    stages, epoch_length = [], 0
+    if passes and all(not weights or any(weights.get(name) for name in passes) for weights in mixes):
+        # Over many epochs it hardly matters that sources come in turn, and counting so would take a step for each.
+        many = settings.epochs > 100 or (settings.num_rows or 0) > 100 * sum(each["rows"] for each in passes.values())
+        windows = WholePasses(passes, settings.mix_by)
+        mix = Mix(windows, list(passes), order.weights, settings.stages, settings.shuffle or many)
+        epoch_length = _end_of(mix, 1, settings.epoch_end)
+        length = settings.num_rows or _end_of(mix, settings.epochs, settings.epoch_end)
+        if order.split == "validation":
+            length = min(length, epoch_length)
+        elif exact and not (estimate or order.growing or settings.num_rows) and _is_quick_to_walk(order):
+            length = order.length or 0  # where the last pass of a source ends depends on the windows of the others
+            epoch_length = length if settings.epochs == 1 else epoch_length
+        stages = _count_stages(mix, length, [source.name for source in counted])
+    info = describe(order, counted, stages, epoch_length, global_batch_size)
+    known = (
+        "vocab_size",
+        "global_batch_size",
+        *(_LENGTHS if settings.num_rows else ()),
+        *(() if order.growing else _KEPT),
+    )
+    estimated = [name for name in info if not exact and isinstance(info[name], int | float) and name not in known]
+    if estimated:
+        part = "the windows built so far" if order.growing else "one window, since these row settings are not stored"
+        info["warnings"].insert(0, f"These are estimates from {part}: {', '.join(estimated)}.")
+    for source in order.sources if order.growing else ():
+        if reading := order.readings.get(source.name):
+            seen = sum((window.counts for window in list(reading.seen.values())), Counter[str]())
+            info["sources"][source.name]["counted"] = count_pass(seen, _kept(seen))
+    return {**info, "estimated": estimated} if estimated or order.growing else info
+
+
+def count_source(order: Order, source: Source) -> tuple[SourceCounts, bool]:
+    """The counts of one pass over a source, and whether they are exact."""
+    packed, skips, notes, share = Counter[str](), Counter[str](), Counter[str](), 1.0
+    reading = order.readings.get(source.name) or order.fresh_reading(source)
+    if reading and reading.has_stored_counts:
+        packed.update(source.totals[order.split].packed)
+    elif reading:
+        seen = reading.sample()
+        share = min(1.0, sum(window.share for window in seen)) or 1.0
+        for window in seen:
+            packed, skips, notes = packed + window.counts, skips + window.skips, notes + window.notes
+    records, examples = packed["records"], max(packed["kept_documents"] + skips.total(), packed["records"])
+    exact = share > 1 - 1e-9
+    scaled = packed if exact else Counter({name: round(count / share) for name, count in packed.items()})
+    weight = (order.weights or {}).get(source.name)
+    if isinstance(source, StoredSource):
+        return stored_counts(source, order.split, weight, scaled), exact
+    about = source.name, source.kind, source.fine_tuning, weight
+    return SourceCounts(*about, count_pass(scaled, _kept(scaled)), skips, notes, examples, records), exact
+
+
+def stored_counts(source: StoredSource, split: Split, weight: float | None, packed: Mapping[str, int]) -> SourceCounts:
+    """The counts of a finished source, given those of its packing."""
+    entry, totals = source.entry, source.totals
+    examples = sum(totals[each].kept.documents for each in SPLITS) + sum(entry.skips.values())
+    one_pass = count_pass(Counter(packed), totals[split].kept)
+    told = entry.skips, entry.notes, examples, entry.records, entry.warnings, entry.repeats or None
+    return SourceCounts(entry.name, entry.kind, entry.fine_tuning, weight, one_pass, *told)
+
+
+def count_pass(packed: Counter[str], kept: Counts) -> dict[str, int]:
+    """The counts of one pass, from those of its packing and of its documents. Those of several sources add up."""
+    counts = {**asdict(kept), **{name: packed[name] for name in ("rows", "judged_rows", *_CUTS)}}
+    counts |= {f"row_{name}": packed[name] for name in ("tokens", "trained_tokens", "documents")}
+    counts["row_unique_tokens"] = packed["tokens"] - packed["overlap_tokens"]
+    return counts | {name: packed[name] for name in (*_IMAGES, "equal_pairs") if packed[name]}
+
+
+def show_new_warnings(order: Order) -> None:
+    """Log the warnings of `info` that this process has not shown. A growing source tells its own as it is built."""
+    if not order.growing:
+        show_once(order.folder.url, info_of(order)["warnings"])
+
+
+def _kept(counts: Mapping[str, int]) -> Counts:
+    return Counts(*(counts[f"kept_{name}"] for name in _KEPT))
+
+
+def _is_quick_to_walk(order: Order) -> bool:
+    stored = all(
+        reading.has_stored_counts and len(reading.source.column("splits")) < 10**5
+        for reading in order.readings.values()
+    )
+    return bool(order.readings) and (stored or order.is_small)
+
+
+def _end_of(mix: Mix, epochs: int, epoch_end: str) -> int:
+    ends = (each.end(epochs, epoch_end if mix.is_weighted(each.mark.stage) else "all") for each in mix.stretches(0))
+    return next(end for end in ends if end < NEVER)
+
+
+def _count_stages(mix: Mix, length: int, names: Sequence[str]) -> list[StageCounts]:
     """The counts of each stage that begins within the first `length` rows."""
-    counted = []
-    for phase in schedule.phases(length):
-        stop = min(length, phase.stop or length)
-        counted.append(StageCounts(phase.stage, range(phase.row, stop), phase.mix.dealer.counts(stop - phase.row)))
-    return counted
+    firsts: dict[int, int] = {}
+    for stretch in mix.stretches(0):
+        firsts.setdefault(stretch.mark.stage or 0, stretch.row)
+        if stretch.stop >= length:
+            break
 
+    def rows_before(position: int) -> list[int]:
+        cursors = mix.mark_at(position).cursors
+        return [cursors[name].rows_before + cursors[name].offset if name in cursors else 0 for name in names]
 
-def count_pass(layout: Layout) -> dict[str, int]:
-    """The counts of one pass over a layout's rows. Those of several layouts can be added up."""
-    packed = {"row_tokens": layout.counts["tokens"], "row_trained_tokens": layout.counts["trained_tokens"]}
-    packed["judged_rows"] = layout.counts["judged_rows"]  # their batches are as long as they need, so have no padding
-    if equal_pairs := layout.counts["equal_pairs"]:  # among the dropped documents
-        packed["equal_pairs"] = equal_pairs
-    packed |= {name: layout.counts[name] for name in _IMAGES if layout.counts[name]}
-    return {**layout.stored, "rows": layout.rows, **packed, **{name: layout.counts[name] for name in _CUTS}}
+    bounds = zip(firsts, pairwise([*firsts.values(), length]), strict=True)
+    return [StageCounts(stage, range(a, b), list(map(sub, rows_before(b), rows_before(a)))) for stage, (a, b) in bounds]
 
 
 def describe_pass(passes: Iterable[Mapping[str, int]], seq_len: int) -> dict[str, Any]:
@@ -80,7 +200,7 @@ def describe_pass(passes: Iterable[Mapping[str, int]], seq_len: int) -> dict[str
 
 
 def describe(
-    order: Locator,
+    order: Order,
     counted: Sequence[SourceCounts],
     stages: Sequence[StageCounts],
     epoch_length: int,

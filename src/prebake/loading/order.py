@@ -1,105 +1,302 @@
-"""What the readers of rows need of an order. There are two orders: that of a prepared dataset, and that of a stream.
+"""The one order of rows, for a dataset, a stream and a follower: position, then source, then window, then row."""
 
-for layout, indices, rows in order.locate(positions):
-    ...  # positions[indices] hold these rows of that layout
-"""
+import copy
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
 
-from collections.abc import Iterable
-from typing import Any, Protocol
+import msgspec
+import numpy as np
+from msgspec.structs import replace
 
-from prebake.errors import MissingFile
-from prebake.loading.changes.saved import State, Weights
-from prebake.loading.layout import Layout
-from prebake.order.arrays import Ints
-from prebake.recipe.schema import JUDGED_KINDS, RowSettings, Split, Stage
-from prebake.store.folder import Folder
-from prebake.store.manifest import TokenizerEntry
+from prebake import files
+from prebake.errors import DataError, MissingFile, UsageError, suggestion
+from prebake.loading.reading import SMALL, Reading
+from prebake.loading.sources import Data, Source
+from prebake.loading.window import Window
+from prebake.order.arrays import Ints, groups
+from prebake.order.mixing import NEVER, Counted, Mark, Mix
+from prebake.order.reading import Weights, shares_of, train_sizes, validation_sizes
+from prebake.order.windows import Place, Sizes
+from prebake.recipe.schema import JUDGED_KINDS, SPLITS, RowSettings, Split
+from prebake.store.index import SPLIT_BITS, Fingerprint, stored_sizes
+from prebake.store.tensors import close_descriptors
 
-
-class Locator(Protocol):
-    """Says which stored row stands at each position. A loader calls it from its own thread, too."""
-
-    settings: RowSettings
-    split: Split
-    tokenizer: TokenizerEntry
-    folder: Folder
-    kinds: list[str]  # of its sources
-    sequential: bool  # a stream: reading far ahead builds all that lies between
-
-    def available(self, stop: int) -> int:
-        """`stop`, or the number of rows if that is less. May wait on a stream."""
-
-    def locate(self, positions: Ints) -> list[tuple[Layout, Ints, Ints]]:
-        """For each layout involved, indices into `positions` and the rows of that layout which stand there."""
-
-    def recover(self, error: MissingFile) -> None:
-        """A read hit a missing file. Raise the error, or return to have the rows located anew."""
+_ENDS = {"epochs", "num_rows", "epoch_end"}
 
 
-class Resumable(Protocol):
-    """What a saved state holds of an order."""
+class SourceState(msgspec.Struct, frozen=True, array_like=True):
+    """How a run reads a source, and what its present pass had read when that last changed."""
 
-    weights: Weights
+    fingerprint: Fingerprint
+    version: str  # of the manifest or the outline that had it
+    settings: dict[str, Any]  # the row settings that decide its rows
+    sizes: Sizes
+    key: tuple[int | str, ...]  # of its shuffles
+    epoch: int = 0
+    progress: bytes = b""
+    listing: bytes = b""  # its tasks, if they are few enough, so that added files need no earlier version
+
+
+class Order:
+    """The rows of the `sources` of some data. A run that is resumed brings its `states`, and the `marks` it began at.
+
+    With `small_start`, the first windows are small, so that a stream gives its first row at once.
+    """
+
+    former: Any = None  # what `migrations` keeps in the states of an earlier release's order
+
+    def __init__(
+        self,
+        data: Data,
+        sources: Sequence[Source],
+        weights: Weights,
+        split: Split,
+        settings: RowSettings,
+        small_start: bool = False,
+        states: Mapping[str, SourceState] = {},
+        marks: Sequence[Mark] = (Mark(),),
+    ) -> None:
+        self.data, self.sources, self.weights, self.split, self.settings = data, sources, weights, split, settings
+        self.small_start, self.states, self.marks = small_start, states, marks
+        self.folder, self.tokenizer, self.growing = data.folder, data.tokenizer, data.growing
+        self.kinds = [source.kind for source in sources]
+        self.chosen_window = settings.shuffle_window  # None if a default stands in the settings
+        self.encoded: dict[int, str] = {}  # the steady part of its states, by the stages that have begun
+        self._reached, self._end = marks[-1].row, NEVER  # rows known to exist, and where they end once that is known
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "mix"}
+
+    @cached_property
+    def readings(self) -> dict[str, Reading]:
+        """Of the sources that the run may come to read."""
+        stored = {source.name: int(stored_sizes(source, self.split).sum()) for source in self.sources}
+        filled = {s.name: stored[s.name] for s in self.sources if stored[s.name] and _may_have_rows(s, self.split)}
+        shares = shares_of(filled, [self.weights, *(stage.weights for stage in self.settings.stages)]) if filled else {}
+        total = sum(stored[name] for name in shares)
+        readings = {s.name: self.reading_of(s, shares[s.name], total) for s in self.sources if s.name in shares}
+        for name, state in self.states.items():
+            if reading := readings.get(name):
+                reading.sizes, reading.key = state.sizes, state.key
+                reading.epoch, reading.progress = state.epoch, state.progress
+        return readings
+
+    def fresh_reading(self, source: Source) -> Reading | None:
+        """A reading of a finished source that this run leaves out, unless it has no documents."""
+        return self.reading_of(source) if not source.growing and _may_have_rows(source, self.split) else None
+
+    @cached_property
+    def mix(self) -> Mix:
+        windows, settings = _Windows(self.readings), self.settings
+        return Mix(windows, list(self.readings), self.weights, settings.stages, settings.shuffle, self.marks)
 
     @property
     def length(self) -> int | None:
-        """The number of rows, or None for a stream without `num_rows`."""
+        """The number of rows, or None for a stream without `num_rows`. It may take packing all of them to tell."""
+        if self.split == "train" and (self.settings.num_rows or self.growing):
+            return self.settings.num_rows
+        return self.available(NEVER - 1)
 
-    def identity(self, position: int = 0) -> dict[str, Any]:
-        """The JSON that decides the rows before this position. Stages that lie wholly ahead are no part of it."""
+    @property
+    def quick_length(self) -> int | None:
+        """The same, or None if it would take long."""
+        known = self.settings.num_rows or self._end < NEVER or self._stored_length() is not None
+        return self.length if known or self.is_small else None
 
-    def saved(self, position: int) -> dict[str, Any]:
-        """The other fields of a state, which make resuming at this position a seek."""
+    @cached_property
+    def is_small(self) -> bool:
+        return sum(int(stored_sizes(source, self.split).sum()) for source in self.sources) <= SMALL
 
-    def resuming(self, state: State) -> "Resuming":
-        """Compare this order with the one that a state was saved on."""
+    def available(self, stop: int) -> int:
+        """`stop`, or the number of rows if that is less. May wait on a stream."""
+        if num_rows := self.settings.num_rows:
+            stop = min(stop, num_rows)
+            if self.split == "train":
+                return stop
+        if self._end == NEVER and (stored := self._stored_length()) is not None:
+            self._end = stored
+        while self._end == NEVER and self._reached < stop:
+            stretch = self.mix.stretch_at(self._reached)
+            self._end = stretch.end(self.settings.epochs, self._epoch_end(stretch.mark.stage))
+            self._reached = stretch.stop
+        return min(stop, self._end)
 
+    def locate(self, positions: Ints) -> list[tuple[Window, Ints, Ints]]:
+        """For each window involved, indices into `positions` and the rows of that window which stand there."""
+        found, left = [], np.argsort(positions, kind="stable")
+        while len(left):
+            stretch = self.mix.stretch_at(int(positions[left[0]]))
+            inside, left = np.split(left, [np.searchsorted(positions[left], stretch.stop)])
+            sources, offsets = stretch.locate(positions[inside])
+            for source, among in groups(sources):
+                cursor, reading = stretch.cursors[source], self.readings[stretch.names[source]]
+                assert cursor.window
+                passes, within = np.divmod(offsets[among], cursor.window.rows)
+                for later, own in groups(passes):
+                    window, rows = reading.locate(cursor, within[own], cursor.place.epoch + later)
+                    found.append((window, inside[among[own]], rows))
+        return found
 
-class Resuming(Protocol):
-    """An order beside a saved state. A method raises `Refusal` where no way on is left."""
+    def recover(self, error: MissingFile) -> None:
+        """A read hit a missing file. Raise the error, or return to have the rows located anew."""
+        self.sources[0].recover(error)
+        close_descriptors()
+        for reading in self.readings.values():
+            reading.forget()
 
-    def has_same_data(self) -> bool:
-        """Whether the sources that the state's run has read are unchanged, given that the weights are."""
+    def resized(self, num_rows: int | None) -> Self:
+        """The same order with another end."""
+        return self.with_settings(num_rows=num_rows)
 
-    def data_changes(self) -> Iterable[str]:
-        """Each difference in the sources and their files, in words."""
-
-    def way_back(self) -> str | None:
-        """Where the state's own data can be read, as advice, if there is more to say than to restore it."""
-
-    def continued(self, weights: Weights, stages: tuple[Stage, ...]) -> "RowOrder":
-        """The state's own order, with these weights and stages, which agree with it so far."""
-
-    def changed(self) -> "RowOrder":
-        """The new order from the state's row on, with each source taken up where it was."""
-
-    def standing(self, order: Any) -> Iterable[str]:
-        """Where each source stands at the state's row, in an order that one of the two methods above returned."""
-
-
-class RowOrder(Locator, Resumable, Protocol):
-    """The whole of an order, as `Rows` and the trainers' adapters use it."""
-
-    def resized(self, num_rows: int | None) -> "RowOrder":
-        """The same order with another end, for a reader of its own."""
-
-    def with_settings(self, **settings: Any) -> "RowOrder":
+    def with_settings(self, **settings: Any) -> Self:
         """The order of the same sources and weights, with these row settings."""
+        other = copy.copy(self)
+        other.settings = replace(self.settings, **settings)
+        vars(other).update(_reached=self.marks[-1].row, _end=NEVER)
+        if settings.keys() <= _ENDS:
+            other.readings, other.mix = self.readings, self.mix
+        else:
+            vars(other).pop("readings", None)
+            other.encoded = {}
+        return other
+
+    def resumed(self, states: Mapping[str, SourceState], marks: Sequence[Mark]) -> "Order":
+        """The order of the same sources and settings, for a run that has these states and marks."""
+        return Order(self.data, self.sources, self.weights, self.split, self.settings, self.small_start, states, marks)
+
+    def mark_at(self, position: int) -> Mark:
+        return self.mix.mark_at(position)
+
+    def expect(self, places: Mapping[str, Place]) -> None:
+        _Windows(self.readings).expect(places)
+
+    def ends_before(self, position: int) -> bool:
+        """Whether a run that was resumed at this position has gone past the end of these rows."""
+        if self.settings.num_rows or self._stored_length() is not None:
+            return self.available(position) < position
+        cursors = [cursor.within_pass() for name, cursor in self.marks[-1].cursors.items() if name in self.readings]
+        past = [c.place.epoch > self.settings.epochs - bool(c.offset or c.place.window) for c in cursors]
+        return bool(past) and all(past)
 
     @property
     def holds_out(self) -> bool:
         """Whether the sources have validation rows. Asking builds nothing."""
+        marked = (source for source in self.sources if (source.column("splits") & SPLIT_BITS["validation"]).any())
+        return any(_may_have_rows(source, "validation") for source in marked)
 
-    def held_out(self) -> "RowOrder":
+    def held_out(self, sample: int | None = None) -> "Order":
         """The validation rows of the same sources, packed alike."""
+        return Order(self.data, self.sources, None, "validation", validation_settings(self.settings, sample))
 
-    def warnings(self) -> list[str]:
-        """The warnings of `info`, as far as they are known without building anything."""
+    def refuse_empty(self) -> None:
+        """Refuse a source that is to be read but has no rows, as far as that is known without building anything."""
+        if self.split == "validation":
+            if not self.readings or (not self.growing and self.is_small and not self.available(1)):
+                names = ", ".join(f'"{source.name}"' for source in self.sources)
+                raise DataError(
+                    f"{files.display(self.folder.url)} has no validation rows in {names}.\n"
+                    "Prepare it with a larger share held out, such as --validation 0.01."
+                )
+            return
+        for source in self.sources:
+            if reading := self.readings.get(source.name):
+                if reading.has_stored_counts and not source.totals["train"].packed.get("rows"):
+                    raise _empty(reading.source, self.split, True)
+                if self.is_small and not self.growing and not reading.has_stored_counts:
+                    _Windows(self.readings).count(source.name, Place())
+            elif self.readings and not self.weights and _is_held_out(source):
+                logging.getLogger("prebake").warning(f'Source "{source.name}" gives validation rows only.')
+            else:
+                raise _empty(source, self.split, False)
 
-    def info(self, global_batch_size: int | None = None) -> dict[str, Any]:
-        """The counts of these rows, as `info.describe` gives them."""
+    def reading_of(self, source: Source, share: float = 1.0, stored: int = 0) -> Reading:
+        """How a source with this `share` of the reading is read, among sources of so many `stored` bytes."""
+        settings, sizes = self.settings, validation_sizes(source.unit_size)
+        if self.split == "train":
+            sizes = train_sizes(sizes.unit, settings.seq_len, settings.shuffle_window, share, stored, self.small_start)
+        sampled = self.split == "validation" and source.growing and not settings.shuffle
+        return Reading(source, self.split, settings, sizes, sampled=sampled)
+
+    def _epoch_end(self, stage: int | None) -> str:
+        return self.settings.epoch_end if self.mix.is_weighted(stage) else "all"
+
+    def _stored_length(self) -> int | None:
+        """The rows of a run without weights or changes, if the dataset has their counts."""
+        readings = self.readings.values()
+        weighted = (self.weights and len(readings) > 1) or self.settings.stages
+        if weighted or self.marks[0].row or any(r.progress or not r.has_stored_counts for r in readings):
+            return None
+        return self.settings.epochs * sum(r.source.totals[self.split].packed.get("rows", 0) for r in readings)
 
 
-def judged_kind(order: Locator) -> str | None:
+class _Windows:
+    """The windows of some sources, as a `Mix` asks for them."""
+
+    def __init__(self, readings: Mapping[str, Reading]) -> None:
+        self._readings = readings
+        self._empty: dict[str, Place] = {}  # of each source, the window before which its pass has had no row
+
+    def expect(self, places: Mapping[str, Place]) -> None:
+        for name, place in places.items() if len(places) > 1 else ():
+            reading = self._readings[name]
+            reading.source.expect(lambda: reading.passes.first_pieces(place))  # noqa: B023  (it is called at once)
+
+    def count(self, source: str, place: Place) -> Counted:
+        reading = self._readings[source]
+        window, _, counted = reading.open(place)
+        from_start = self._empty.get(source) == place or not (place.window or reading.passes.progress_in(place.epoch))
+        if from_start and not counted.rows:
+            self._empty[source] = counted.following
+            if counted.following.epoch > place.epoch:
+                raise _empty(reading.source, reading.split, bool(window.counts["dropped_documents"]))
+        return counted
+
+
+def checked_split(split: Split) -> Split:
+    if split not in SPLITS:
+        raise UsageError(f"There is no split {split!r}. {suggestion(str(split), SPLITS)}")
+    return split
+
+
+def weighted_sources(data: Data, weights: Weights, settings: RowSettings) -> list[Source]:
+    """The sources that have a weight above 0 at some time. A run that begins without weights has them all."""
+    mixes = [weights, *(stage.weights for stage in settings.stages)]
+    return [source for source in data.sources if any(not mix or mix.get(source.name) for mix in mixes)]
+
+
+def validation_settings(settings: RowSettings, sample: int | None) -> RowSettings:
+    """The settings of validation rows, fixed so that scores compare. With `sample`, only so many shuffled rows."""
+    fixed = {"seed": 0, "shuffle_window": None, "epochs": 1, "mix_by": "tokens", "epoch_end": "all"}
+    return replace(settings, shuffle=bool(sample), num_rows=sample, stages=(), **fixed)
+
+
+def judged_kind(order: Order) -> str | None:
     """The kind "preference" if each row is a pair, "feedback" if it is a labelled reply, and else None."""
     return next((kind for kind in order.kinds if kind in JUDGED_KINDS), None)
+
+
+def _may_have_rows(source: Source, split: Split) -> bool:
+    return split not in source.totals or source.totals[split].kept.documents > 0
+
+
+def _is_held_out(source: Source) -> bool:
+    if not source.totals:
+        return not stored_sizes(source, "train").any()
+    return not source.totals["train"].stored_documents and source.totals["validation"].stored_documents > 0
+
+
+def _empty(source: Source, split: Split, too_long: bool) -> DataError:
+    way_out = "Check its paths, its skips in prebake info and the share held out, or give it a weight of 0."
+    if too_long:
+        other_way = "" if source.kind in JUDGED_KINDS else ", or set overlong to split"
+        way_out = f"All its documents are too long for a row, and were dropped. Raise seq_len{other_way}."
+    elif split == "validation":
+        way_out = "Hold out a larger share of it, or none."
+    elif source.totals and source.totals[split].stored_documents:
+        way_out = (
+            "dedupe or decontaminate dropped all its documents; prebake show --dropped says why. "
+            "Remove it from the recipe, or give it a weight of 0."
+        )
+    return DataError(f'Source "{source.name}" is empty: it has no {split} rows.\n{way_out}')

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from prebake.documents import IGNORE, LABEL, MARGIN
 from prebake.errors import MissingFile
 from prebake.images import Image, gathered
-from prebake.loading.layout import Layout
-from prebake.loading.order import Locator, judged_kind
+from prebake.loading.order import Order, judged_kind
+from prebake.loading.window import Window
 from prebake.order.arrays import Ints, offsets_of
 from prebake.places import Origin
 from prebake.store.images import image_files, read_images
@@ -24,7 +24,7 @@ from prebake.store.shard import ShardReader, token_dtype
 T = TypeVar("T")
 
 FILLER = -1  # the position of a row that is all padding
-_PADDING = -1  # the layout of a segment that is padding
+_PADDING = -1  # the window of a segment that is padding
 _SHORTEST_FILLER = 2  # a model needs a token to predict, even if it has no label
 _MOST_TOKENS_AHEAD = 2**21  # a reader takes memory for each segment, and tiny documents give nearly one for each token
 
@@ -38,13 +38,13 @@ class Tokens(NamedTuple):
     seq_lengths: Ints
 
 
-def read_ahead(order: Locator) -> int:
+def read_ahead(order: Order) -> int:
     """How many rows a `RowReader` should cover. Making one makes a stream build, and a remote dataset download."""
-    rows = 64 if order.sequential or order.folder.remote else 1024
+    rows = 64 if order.growing or order.folder.remote else 1024
     return max(1, min(rows, _MOST_TOKENS_AHEAD // order.settings.seq_len))
 
 
-def recovering(order: Locator, read: Callable[[], T]) -> T:
+def recovering(order: Order, read: Callable[[], T]) -> T:
     """Call `read` again for as long as the order can bring back a file that is gone."""
     while True:
         try:
@@ -53,20 +53,20 @@ def recovering(order: Locator, read: Callable[[], T]) -> T:
             order.recover(error)
 
 
-def count_tokens(order: Locator, positions: Ints) -> Ints:
+def count_tokens(order: Order, positions: Ints) -> Ints:
     """The tokens and the trained tokens of each of these rows, without reading any."""
     counts = np.empty((len(positions), 2), np.int64)
-    for layout, indices, rows in order.locate(positions):
-        counts[indices] = layout.tokens(rows)
+    for window, indices, rows in order.locate(positions):
+        counts[indices] = window.tokens(rows)
     return counts
 
 
-def trace_row(order: Locator, position: int) -> list[tuple[Origin | None, int]]:
+def trace_row(order: Order, position: int) -> list[tuple[Origin | None, int]]:
     """For each segment of a row, its origin and its number of tokens."""
 
     def trace() -> list[tuple[Origin | None, int]]:
-        [(layout, _, rows)] = order.locate(np.array([position]))
-        return layout.trace(int(rows[0]))
+        [(window, _, rows)] = order.locate(np.array([position]))
+        return window.trace(int(rows[0]))
 
     return recovering(order, trace)
 
@@ -74,16 +74,16 @@ def trace_row(order: Locator, position: int) -> list[tuple[Origin | None, int]]:
 class RowReader:
     """Where the tokens of some rows lie. With `pad`, a segment of padding fills each row up to `seq_len`."""
 
-    def __init__(self, order: Locator, positions: Ints, pad: bool = False) -> None:
+    def __init__(self, order: Order, positions: Ints, pad: bool = False) -> None:
         self._dtype = token_dtype(order.tokenizer.vocab_size)
         self._pad = np.array(order.tokenizer.pad_id, self._dtype).tobytes()
         self._seq_len = order.settings.seq_len
-        self._layouts, table = _segments(order, positions, pad)
-        row, layout, shard, start, length, unlabelled = table.T
+        self._windows, table = _segments(order, positions, pad)
+        row, window, shard, start, length, unlabelled = table.T
         offsets = offsets_of(length)
         every_row = np.arange(len(positions) + 1)
-        names: list[str | None] = [*(each.source.name for each in self._layouts), None]  # the last is _PADDING
-        self.sources = [names[number] for number in layout[np.searchsorted(row, every_row[:-1])].tolist()]
+        names: list[str | None] = [*(each.source.name for each in self._windows), None]  # the last is _PADDING
+        self.sources = [names[number] for number in window[np.searchsorted(row, every_row[:-1])].tolist()]
         self._row_offsets: list[int] = offsets[np.searchsorted(row, every_row)].tolist()
 
         # Pairs and feedback have a value beside their tokens, which is found by each row's first segment.
@@ -91,14 +91,14 @@ class RowReader:
         self._heads = table[np.searchsorted(row, every_row[:-1]), 1:4].tolist() if self.judged else []
 
         # Segments that lie side by side in a shard are one run, and are read at once.
-        same_row, same_layout = row[1:] == row[:-1], layout[1:] == layout[:-1]
-        adjacent = same_row & same_layout & (shard[1:] == shard[:-1]) & (start[1:] == (start + length)[:-1])
+        same_row, same_window = row[1:] == row[:-1], window[1:] == window[:-1]
+        adjacent = same_row & same_window & (shard[1:] == shard[:-1]) & (start[1:] == (start + length)[:-1])
         first, sizes = _joined(offsets, adjacent)
-        self._runs = np.column_stack((layout[first], shard[first], start[first], start[first] + sizes))
+        self._runs = np.column_stack((window[first], shard[first], start[first], start[first] + sizes))
         self._first_run: list[int] = np.searchsorted(row[first], every_row).tolist()
 
         # A sequence is what attention stays within.
-        first, self._seq_lengths = _joined(offsets, same_row & same_layout & order.settings.attend_across)
+        first, self._seq_lengths = _joined(offsets, same_row & same_window & order.settings.attend_across)
         self._first_sequence: list[int] = np.searchsorted(row[first], every_row).tolist()
 
         # Most segments lack only their first label, and those are set at once. Padding and overlaps are stretches.
@@ -114,11 +114,11 @@ class RowReader:
         parts: list[bytes] = []  # joined and widened at once, which is much quicker than an array for each
         masks: list[tuple[int, int, int, NDArray[np.uint8]]] = []
         done, opened = 0, self._opened
-        for layout, shard, start, stop in self._runs[self._first_run[first_row] : self._first_run[stop_row]].tolist():
-            if layout == _PADDING:
+        for window, shard, start, stop in self._runs[self._first_run[first_row] : self._first_run[stop_row]].tolist():
+            if window == _PADDING:
                 parts.append(self._pad * (stop - start))
             else:
-                reader = opened.get((layout, shard)) or self._open(layout, shard)
+                reader = opened.get((window, shard)) or self._open(window, shard)
                 parts.append(reader.token_bytes(start, stop))
                 if reader.masked:
                     masks.append((done, start % 8, stop - start, reader.mask_bits(start, stop)))
@@ -140,10 +140,10 @@ class RowReader:
 
     def verdict(self, row: int) -> dict[str, NDArray[Any]]:
         """The `margin` of a pair, which is 0 if it has none, or the `label` of a reply."""
-        layout, shard, start = self._heads[row]
+        window, shard, start = self._heads[row]
         values: dict[str, NDArray[Any]] = {}
-        if layout != _PADDING:
-            reader = self._opened.get((layout, shard)) or self._open(layout, shard)
+        if window != _PADDING:
+            reader = self._opened.get((window, shard)) or self._open(window, shard)
             number = int(np.searchsorted(reader.offsets(), start))
             values = reader.columns(range(number, number + 1))
         if self.judged == "feedback":
@@ -153,50 +153,50 @@ class RowReader:
     def images(self, row: int) -> list[Image]:
         """The images of a row, with their places in it."""
         tables, stored, done = [], [], 0
-        for layout, shard, start, stop in self._runs[self._first_run[row] : self._first_run[row + 1]].tolist():
-            if layout != _PADDING and (entry := self._layouts[layout].shards[shard]).images:
-                reader = self._opened.get((layout, shard)) or self._open(layout, shard)
+        for window, shard, start, stop in self._runs[self._first_run[row] : self._first_run[row + 1]].tolist():
+            if window != _PADDING and (entry := self._windows[window].shards[shard]).images:
+                reader = self._opened.get((window, shard)) or self._open(window, shard)
                 tables.append(gathered(reader.images, *np.array([[start], [stop], [done]])))
                 stored += image_files(tables[-1], entry.path)
-                folder = self._layouts[layout].folder
+                folder = self._windows[window].folder
             done += stop - start
         return read_images(folder, np.concatenate(tables), stored) if stored else []
 
-    def _open(self, layout: int, shard: int) -> ShardReader:
-        reader = ShardReader(self._layouts[layout].folder.open(self._layouts[layout].shards[shard]))
+    def _open(self, window: int, shard: int) -> ShardReader:
+        reader = ShardReader(self._windows[window].folder.open(self._windows[window].shards[shard]))
         if reader.token_size != len(self._pad):
             raise reader.file.damaged("its tokens do not have the width that the vocabulary calls for")
-        self._opened[layout, shard] = reader
+        self._opened[window, shard] = reader
         return reader
 
     def _prefetch(self) -> None:
-        for number, layout in enumerate(self._layouts):
+        for number, window in enumerate(self._windows):
             own = self._runs[self._runs[:, 0] == number].tolist()
-            runs = [(layout.shards[shard], start, stop) for _, shard, start, stop in own]
-            layout.folder.prefetch(
-                [part for shard, start, stop in runs for part in shard.slices(layout.split, start, stop)]
+            runs = [(window.shards[shard], start, stop) for _, shard, start, stop in own]
+            window.folder.prefetch(
+                [part for shard, start, stop in runs for part in shard.slices(window.split, start, stop)]
             )
 
 
-def _segments(order: Locator, positions: Ints, pad: bool) -> tuple[list[Layout], Ints]:
-    """The layouts involved, and for each segment in order: row, layout, shard, start, length, tokens with no label."""
+def _segments(order: Order, positions: Ints, pad: bool) -> tuple[list[Window], Ints]:
+    """The windows involved, and for each segment in order: row, window, shard, start, length, tokens with no label."""
     real = np.flatnonzero(positions != FILLER)
     seq_len = order.settings.seq_len
     padding = np.full(len(positions), seq_len) if pad else np.where(positions == FILLER, _SHORTEST_FILLER, 0)
-    layouts: list[Layout] = []
+    windows: list[Window] = []
     tables = []
-    for layout, indices, rows in order.locate(positions[real]) if len(real) else ():
-        counts, segments = layout.segments(rows)
+    for window, indices, rows in order.locate(positions[real]) if len(real) else ():
+        counts, segments = window.segments(rows)
         row = np.repeat(real[indices], counts)
-        tables.append(np.column_stack((row, np.full_like(row, len(layouts)), segments)))
-        layouts.append(layout)
+        tables.append(np.column_stack((row, np.full_like(row, len(windows)), segments)))
+        windows.append(window)
         if pad:
             padding[real[indices]] -= np.diff(offsets_of(segments[:, 2])[offsets_of(counts)])
     if len(row := np.flatnonzero(padding)):
         zero = np.zeros_like(row)
         tables.append(np.column_stack((row, zero + _PADDING, zero, zero, padding[row], padding[row])))
     table = np.concatenate(tables)
-    return layouts, table[np.argsort(table[:, 0], kind="stable")]
+    return windows, table[np.argsort(table[:, 0], kind="stable")]
 
 
 def _joined(offsets: Ints, continues: NDArray[np.bool_]) -> tuple[Ints, Ints]:

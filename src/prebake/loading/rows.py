@@ -7,7 +7,9 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from prebake.loading.order import RowOrder
+from prebake.errors import UsageError
+from prebake.loading.info import info_of
+from prebake.loading.order import Order
 from prebake.loading.reader import RowReader, read_ahead, recovering, trace_row
 from prebake.places import Origin
 
@@ -29,7 +31,7 @@ class Rows:
     >>> rows[0]["input_ids"], rows.origins(0)
     """
 
-    def __init__(self, order: RowOrder) -> None:
+    def __init__(self, order: Order) -> None:
         self._order = order
         self._latest: tuple[range, RowReader | None] = range(0), None  # the last reader, and the rows it covers
 
@@ -38,11 +40,12 @@ class Rows:
 
     def __repr__(self) -> str:
         order = self._order
-        count = "streamed" if order.length is None else f"{order.length:,}"
+        length = order.quick_length
+        count = ("streamed" if order.growing else "many") if length is None else f"{length:,}"
         return f"<{count} {order.split} rows of up to {order.settings.seq_len:,} tokens>"
 
     def __bool__(self) -> bool:
-        return self._order.length != 0
+        return self._order.growing or self._order.quick_length != 0
 
     def __len__(self) -> int:
         if self._order.length is None:
@@ -75,7 +78,7 @@ class Rows:
 
         >>> rows.info(256)["steps"]
         """
-        return self._order.info(global_batch_size)
+        return info_of(self._order, global_batch_size)
 
     def origins(self, index: SupportsIndex) -> list[Origin | None]:
         """The record behind each document, or piece of one, in the row at `index`.
@@ -138,6 +141,14 @@ def sides_of(row: Mapping[str, Any]) -> tuple[Row, Row]:
     return Row({key: row[key][:first] for key in keys}), Row({key: row[key][-last:] for key in keys})
 
 
-def order_of(rows: Rows) -> RowOrder:
+def order_of(rows: Rows) -> Order:
     """The order behind some rows, for the other packages of prebake. It is no part of the public interface."""
     return rows._order  # noqa: SLF001
+
+
+def check_rows(rows: object) -> None:
+    if not isinstance(rows, Rows):
+        raise UsageError(
+            f"This takes prebake's rows, not a {type(rows).__name__}.\n"
+            "Pass prebake.open(...).rows(), or what prebake.stream(...) returns."
+        )

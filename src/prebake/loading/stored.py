@@ -1,7 +1,7 @@
 """An open dataset as prebake's own packages see it. Users get a `Dataset`, which wraps one."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
@@ -9,11 +9,13 @@ from typing import Any
 
 from prebake import files
 from prebake.errors import UsageError, suggestion
-from prebake.loading.prepared import PreparedOrder, validation_settings
+from prebake.loading.order import Order
+from prebake.loading.sources import Data, StoredSource
+from prebake.order.reading import Weights
 from prebake.recipe.schema import SPLITS, RowSettings, Split
 from prebake.recipe.values import check_stages, with_row_settings
 from prebake.store.folder import Folder
-from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry
+from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, version_of
 from prebake.store.tokenizer import read_tokenizer
 
 
@@ -31,18 +33,18 @@ class StoredDataset:
     def tokenizer_json(self) -> bytes:
         return read_tokenizer(self.folder.url, self.manifest.tokenizer)
 
-    def order(
-        self,
-        split: Split,
-        sources: Sequence[SourceEntry],
-        weights: Mapping[str, float] | None,
-        changes: Mapping[str, Any],
-    ) -> PreparedOrder:
-        """The order of these sources' rows, at the recipe's row settings with these `changes`."""
+    @cached_property
+    def data(self) -> Data:
+        version = version_of(self.manifest)
+        return Data(
+            self.folder, self.tokenizer, [StoredSource(self.folder, each, version) for each in self.manifest.sources]
+        )
+
+    def order(self, split: Split, names: Collection[str], weights: Weights, changes: Mapping[str, Any]) -> Order:
+        """The order of the rows of the sources with these names, at the recipe's row settings with these `changes`."""
         settings = self.settings(changes)
-        if split == "validation":
-            settings = validation_settings(settings, settings.num_rows if "num_rows" in changes else None)
-        return PreparedOrder(self.folder, self.tokenizer, sources, weights, split, settings)
+        order = Order(self.data, [each for each in self.data.sources if each.name in names], weights, "train", settings)
+        return order if split == "train" else order.held_out(settings.num_rows if "num_rows" in changes else None)
 
     def settings(self, changes: Mapping[str, Any]) -> RowSettings:
         """The recipe's row settings with these `changes`."""

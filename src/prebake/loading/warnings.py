@@ -8,7 +8,6 @@ import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from prebake.loading.order import RowOrder
 from prebake.messages import (
     BAD_RECORD,
     CONTAMINATED,
@@ -80,11 +79,6 @@ def show_warnings(folder: str, warnings: Iterable[str], shown: Collection[str] =
 def show_once(folder: str, warnings: Iterable[str]) -> None:
     """Log those warnings of the dataset in `folder` that this process has not shown yet."""
     show_warnings(folder, [warning for warning in warnings if (folder, warning) not in _told])
-
-
-def show_new_warnings(order: RowOrder) -> None:
-    """Log the warnings about these rows that are not yet shown. The first rank calls it as training starts."""
-    show_once(order.folder.url, order.warnings())
 
 
 def _no_rows(source: SourceFacts) -> Iterator[str]:

@@ -50,3 +50,9 @@ def _hash(numbers: NDArray[np.uint64], key: np.uint64) -> NDArray[np.uint64]:
         mixed *= odd
         mixed ^= mixed >> _HALF
     return mixed
+
+
+def coins(numbers: Ints, *key: int | str) -> Ints:
+    """For each number a 0 or a 1, which the `key` chooses."""
+    digest = hashlib.blake2b(json.dumps(key, default=int).encode(), digest_size=8).digest()
+    return (_hash(numbers.view(np.uint64), np.frombuffer(digest, "<u8")[0]) >> np.uint64(63)).view(np.int64)

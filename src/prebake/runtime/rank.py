@@ -1,6 +1,8 @@
 """Which of how many ranks a launcher has made this process."""
 
 import os
+from collections.abc import Callable
+from numbers import Integral
 
 from prebake.errors import UsageError
 
@@ -25,6 +27,23 @@ def launched_rank() -> tuple[int, int]:
                     "Correct them, or pass rank and world_size."
                 ) from None
     return 0, 1
+
+
+def checked_rank(
+    rank: int | None, world_size: int | None, detect: Callable[[], tuple[int, int]] = launched_rank
+) -> tuple[int, int]:
+    """The rank and the world size as they are given, or else as they are detected."""
+    if rank is None and world_size is None:
+        rank, world_size = detect()
+    elif rank is None and world_size == 1:
+        rank = 0
+    if rank is None or world_size is None:
+        raise UsageError("Pass both rank and world_size, or neither.")
+    if not isinstance(world_size, Integral) or isinstance(world_size, bool) or world_size < 1:
+        raise UsageError(f"world_size cannot be {world_size!r}. Give a whole number above 0.")
+    if rank not in range(world_size):
+        raise UsageError(f"The rank is {rank!r}, but a world_size of {world_size} has ranks 0 to {world_size - 1}.")
+    return int(rank), int(world_size)
 
 
 def _alone_in_slurm() -> bool:

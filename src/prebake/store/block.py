@@ -1,7 +1,6 @@
 """The documents of a block, as packing sees them: their lengths, their masks and their images, but no token."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,21 +13,10 @@ from prebake.store.folder import Folder
 from prebake.store.shard import Shard, ShardReader
 
 
-class LeftOut(NamedTuple):
-    """Tokens that are not packed. `spans` gives those of a shard, by its position, as `order.spans.united` does."""
-
-    key: str  # stands for all of them
-    spans: Callable[[int], Ints]
-
-    def from_shard(self, first: int) -> "LeftOut":
-        """The same, for the shards from this position on."""
-        return LeftOut(f"{self.key}+{first}", lambda shard: self.spans(first + shard))
-
-
 class Block:
-    """The documents of a block, numbered through its shards. One that is dropped or wholly left out has length 0."""
+    """The documents of a block, numbered through its shards. One that is dropped or wholly read has length 0."""
 
-    def __init__(self, folder: Folder, shards: Sequence[Shard], split: Split, left_out: LeftOut | None = None) -> None:
+    def __init__(self, folder: Folder, shards: Sequence[Shard], split: Split, read: Sequence[Ints] = ()) -> None:
         opened = [ShardReader(folder.open(shard)) for shard in shards]
         numbers = [shard.documents(split) for shard in shards]
         offsets = [reader.offsets(some) for reader, some in zip(opened, numbers, strict=True)]
@@ -51,9 +39,9 @@ class Block:
         for first, shard in zip(offsets_of(list(map(len, numbers))), shards, strict=False):
             self.length[first + dropped_documents(folder, shard, split)] = 0
         self._left_out: Ints | None = None  # as offsets among the block's tokens
-        if left_out:
+        if any(map(len, read)):
             firsts = offsets_of([edges[-1] - edges[0] for edges in offsets])
-            own = (left_out.spans(n).clip(e[0], e[-1]) - e[0] + firsts[n] for n, e in enumerate(offsets))
+            own = (read[n].clip(e[0], e[-1]) - e[0] + firsts[n] for n, e in enumerate(offsets))
             self._left_out = spans.united(*own)
             self.length = self.length * (np.bincount(self.pieces(self.length)[0], minlength=len(self.length)) > 0)
 

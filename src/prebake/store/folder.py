@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from prebake import files
 from prebake.errors import StorageError
 from prebake.identity import key_of
+from prebake.store.checksums import Checksums
 from prebake.store.lenders import lender_of, withdrawn
 from prebake.store.tensors import Serialized, Stored, TensorFile, missing
 
@@ -20,13 +21,14 @@ COMPANIONS = "companions"
 ORIGINS = "origins"
 DROPS = "drops"
 IMAGES = "images"
+INDEX = "index"
 LAYOUTS = "layouts"
 TOKENIZERS = "tokenizers"
 WORK = ".prebake"  # stamps, receipts and leases: no part of the dataset
 RECORDS = f"{WORK}/records"  # copies of the records that were given from Python
 SIGNATURES = f"{WORK}/signatures"
 MATCHING = f"{WORK}/matching"  # the working files of a search for duplicates
-TENSOR_FOLDERS = (SHARDS, COMPANIONS, ORIGINS, DROPS, LAYOUTS)
+TENSOR_FOLDERS = (SHARDS, COMPANIONS, ORIGINS, DROPS, INDEX, LAYOUTS)
 
 
 class Folder:
@@ -57,13 +59,18 @@ class Folder:
             except FileNotFoundError:
                 lent = lender_of(stored.path)
                 raise (withdrawn(*lent) if lent else missing(self.join(stored.path))) from None
-            if not files.is_remote(file.url) and (companion := stored.companion_file):
-                with suppress(FileNotFoundError, StorageError):  # the file's own, coarser checksums serve without it
-                    file.use_page_checksums(self.open_path(companion.path, companion).metadata.get("shard_pages"))
+            if not files.is_remote(file.url) and (other := stored.checksums_file):
+                with suppress(FileNotFoundError, StorageError, KeyError):  # the file's own, coarser checksums serve
+                    pages = self.open_path(other.path, other).metadata["shard_pages"]
+                    file.checksums = Checksums(file.size - file.data_start, pages)
             if len(self._open) >= 20_000:  # bounds the memory of headers
                 self._open = {}
             self._open[stored.path] = file
         return file
+
+    def forget(self) -> None:
+        """Read every header anew, since files may have been replaced."""
+        self._open = {}
 
     def is_sound(self, stored: Stored) -> bool:
         """Whether a file is there, with every byte as it was written."""
@@ -76,10 +83,16 @@ class Folder:
     def store(self, subfolder: str, serialized: Serialized) -> Stored:
         """Write a file that is named by its content, unless a sound copy is there already."""
         stored = serialized.describe(f"{subfolder}/{key_of(serialized.checksum)}.safetensors")
-        present = files.exists(self.join(stored.path))
-        if not (present and self.is_sound(stored)):
-            serialized.write(self.url, stored.path, replace=present)
+        self.write_once(stored, serialized)
         return stored
+
+    def write_once(self, stored: Stored, serialized: Serialized) -> bool:
+        """Write a file unless a sound copy is there already, and say whether it was written."""
+        present = files.exists(self.join(stored.path))
+        if present and self.is_sound(stored):
+            return False
+        serialized.write(self.url, stored.path, replace=present)
+        return True
 
     def is_open(self, stored: Stored) -> bool:
         return stored.path in self._open

@@ -8,29 +8,20 @@ import msgspec
 
 from prebake import files
 from prebake.errors import StorageError
-from prebake.identity import canonical, checksum_of, stated_json
+from prebake.identity import canonical, checksum_of
 from prebake.images import PROCESSOR
 from prebake.recipe.schema import RowSettings
-from prebake.store.folder import MANIFEST
-from prebake.store.lazy_shards import LazyShards
+from prebake.store.folder import MANIFEST, Folder
+from prebake.store.index import Fingerprint, StoredIndex
 from prebake.store.lenders import Lender
-from prebake.store.shard import Shard
+from prebake.store.shard import Counts, Shard
 from prebake.store.tensors import Stored
 from prebake.store.unfinished import why_missing
 
-NEWEST_FORMAT = 2
-_KINDS_OF_FORMAT_1 = ("text", "rendered", "completion", "alpaca", "chat", "tokens")
+FORMAT = 3
 _KINDS_WITHOUT_TEMPLATE = ("text", "rendered", "completion", "tokens")
-_LAZY_SIZE = 16 * 2**20  # about 100,000 shards, which as objects take three times their JSON
 _SEAL = b',"checksum":"%s"}\n'
 _SEAL_SIZE = len(_SEAL % bytes(16))
-
-
-class Page(Stored, frozen=True):
-    """A layout file: which tokens make up the rows of some consecutive blocks."""
-
-    block_rows: tuple[int, ...]
-    counts: dict[str, int]
 
 
 class Repeats(msgspec.Struct, frozen=True):
@@ -43,6 +34,15 @@ class Repeats(msgspec.Struct, frozen=True):
     estimated: bool
 
 
+class Totals(msgspec.Struct, frozen=True):
+    """The counts of one split of a source, so that nobody has to add up its shards."""
+
+    stored_documents: int = 0  # with the dropped ones
+    kept: Counts = Counts()
+    packing: str = ""  # stands for the recipe's row settings, to which `packed` and the stored blocks belong
+    packed: dict[str, int] = {}
+
+
 class SourceEntry(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     kind: str
@@ -50,13 +50,18 @@ class SourceEntry(msgspec.Struct, frozen=True, kw_only=True):
     weight: float | None
     skips: dict[str, int]  # what became no document, by reason
     notes: dict[str, int]  # what else was changed or is worth a warning, by reason
-    records: int = 0  # that were read; 0 if that is not known, as for release 0.1 and for borrowed shards
-    shards: Sequence[Shard]
-    layouts: dict[str, list[Page]]  # by `layout_key`: each split's packing at the recipe's row settings
-    origins: Stored | None = None  # where the input of each shard lay; release 0.1 wrote none
+    records: int = 0  # that were read; 0 if that is not known, as for borrowed shards
+    unit_size: int = 0
+    totals: dict[str, Totals] = {}  # by split
+    fingerprint: Fingerprint = Fingerprint()
+    index_file: Stored | None = None
+    origins: Stored | None = None  # where the input of each shard lay
     repeats: Repeats | msgspec.UnsetType = msgspec.UNSET  # absent if there is none
     warnings: list[str] = []  # about its settings, from when it was prepared
     lenders: list[Lender] | msgspec.UnsetType = msgspec.UNSET  # of borrowed shards; the first is the recipe's
+    # These two lie in the index file.
+    index: Any = None  # an `Index`
+    shards: Sequence[Shard] = ()
 
 
 class TemplateUse(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -95,7 +100,7 @@ class TokenizerEntry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    prebake_format: int = 1  # as read; `encode_manifest` writes what `format_of` says
+    prebake_format: int = FORMAT
     tokenizer: TokenizerEntry
     rows: RowSettings
     recipe: dict[str, Any]  # as resolved, without credentials; for `verify --retokenize` and `save_tokenizer`
@@ -114,43 +119,29 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         for source in self.sources:
             for shard in source.shards:
                 yield from shard.files()
-            if source.origins:
-                yield source.origins
-            for pages in source.layouts.values():
-                yield from pages
-
-
-class _RawSource(SourceEntry, frozen=True, kw_only=True):
-    shards: list[msgspec.Raw]  # type: ignore[assignment]
-
-
-class _RawManifest(Manifest, frozen=True, kw_only=True):
-    sources: list[_RawSource]  # type: ignore[assignment]
+            pages = {block.page for task in source.index.tasks for block in task.blocks.values()}
+            yield from filter(None, (source.origins, source.index_file, *sorted(pages, key=lambda page: page.path)))
 
 
 class _Version(msgspec.Struct):
     prebake_format: int
 
 
-def format_of(manifest: Manifest) -> int:
-    """2 for a dataset that release 0.1 would misread, so that it refuses it instead. All others stay format 1."""
-    return 2 if any(_misread_by_first_release(manifest)) else 1
-
-
-def _misread_by_first_release(manifest: Manifest) -> Iterator[bool]:
-    """One answer for each feature that changes what a dataset's rows are."""
-    yield any(shard.drops for source in manifest.sources for shard in source.shards)
-    yield any(source.kind not in _KINDS_OF_FORMAT_1 for source in manifest.sources)
-    yield bool(manifest.lenders())
-    yield manifest.rows.overlong == "cut_at_reply"
-    yield bool(manifest.rows.stages)
-    yield manifest.tokenizer.has_images
-
-
 def encode_manifest(manifest: Manifest) -> bytes:
-    written = {"prebake_format": format_of(manifest), "rows": stated_json(manifest.rows), "checksum": msgspec.UNSET}
-    body = canonical(msgspec.structs.replace(manifest, **written))[:-1]
+    sources = [
+        msgspec.structs.replace(source, index=msgspec.UNSET, shards=msgspec.UNSET) for source in manifest.sources
+    ]
+    body = canonical(msgspec.structs.replace(manifest, sources=sources, checksum=msgspec.UNSET))[:-1]
     return body + _SEAL % checksum_of(body).encode()
+
+
+def opened_in(folder: Folder, manifest: Manifest) -> Manifest:
+    """The manifest with its sources' indexes read from this folder, when they are needed."""
+    sources = []
+    for source in manifest.sources:
+        index = StoredIndex(folder, source.index_file) if source.index_file else source.index
+        sources.append(msgspec.structs.replace(source, index=index, shards=index.shards))
+    return msgspec.structs.replace(manifest, sources=sources)
 
 
 def version_of(manifest: Manifest) -> str:
@@ -172,12 +163,8 @@ def _is_sealed(data: bytes) -> bool:
     return data[-_SEAL_SIZE:] == _SEAL % checksum_of(memoryview(data)[:-_SEAL_SIZE]).encode()
 
 
-def read_manifest(root: str, *, lazy: bool = False, checksum: str | None = None, name: str = MANIFEST) -> Manifest:
-    """A dataset's manifest, checked.
-
-    With `lazy`, a large one decodes its shards only when they are used, and cannot be encoded again.
-    With a `checksum`, a manifest that has another `manifest_checksum` is an error.
-    """
+def read_manifest(root: str, *, checksum: str | None = None, name: str = MANIFEST) -> Manifest:
+    """A dataset's manifest, checked. With a `checksum`, one that has another `manifest_checksum` is an error."""
     if os.path.isfile(root):
         raise StorageError(
             f"{files.display(root)} is a file, not a prebake dataset.\nName the folder that prebake prepare wrote."
@@ -192,18 +179,18 @@ def read_manifest(root: str, *, lazy: bool = False, checksum: str | None = None,
     way_out = "Restore it from a copy, or run prebake prepare again, which reuses the shards."
     try:
         version = msgspec.json.decode(data, type=_Version).prebake_format
-        if version > NEWEST_FORMAT:
+        if version > FORMAT:
             raise NewerFormat(
-                f"{files.display(root)} has format {version}, and this prebake reads formats up to {NEWEST_FORMAT}.\n"
+                f"{files.display(root)} has format {version}, and this prebake reads formats up to {FORMAT}.\n"
                 "Upgrade prebake to open it."
             )
         if not _is_sealed(data) or (checksum and checksum != manifest_checksum(data)):
             raise StorageError(f"{files.display(url)} is damaged: its checksum is wrong.\n{way_out}")
-        if not lazy or len(data) < _LAZY_SIZE:
-            return msgspec.json.decode(data, type=Manifest)
-        raw = msgspec.json.decode(data, type=_RawManifest)
-        sources = [msgspec.structs.replace(source, shards=LazyShards(source.shards)) for source in raw.sources]
-        return msgspec.structs.replace(raw, sources=sources)
+        if version < FORMAT:
+            from prebake.migrations.manifests import upgraded
+
+            return upgraded(data)
+        return opened_in(Folder(root), msgspec.json.decode(data, type=Manifest))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise StorageError(f"{files.display(url)} is damaged, or not prebake's: {error}.\n{way_out}") from None
 

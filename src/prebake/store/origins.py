@@ -22,7 +22,7 @@ from prebake.store.tensors import Stored, TensorFile, serialize
 
 
 class SourceShards(Protocol):
-    """Shards of one source: all of them in a manifest, or those of one pool of a stream."""
+    """The shards of one source, as a manifest lists them."""
 
     @property
     def name(self) -> str: ...
@@ -53,7 +53,7 @@ class ShardOrigins(NamedTuple):
 
     folder: Folder
     source: str
-    places: Stored | None
+    places: Stored | Sequence[Place] | None  # the source's file of them, or the shard's own
     position: int  # of the shard in its source
     companion: CompanionEntry | None
 
@@ -63,10 +63,16 @@ class ShardOrigins(NamedTuple):
             return None
         if not (record := CompanionReader(self.folder.open(self.companion.stored)).position(document)):
             return None
-        place = _places(self.folder.open(self.places), self.position)[record.section]
+        place = self.sections()[record.section]
         if place.first is None:
             return Origin(self.source, place.url, None, record.id, place.offset + record.line_start)
         return Origin(self.source, place.url, place.first + record.number, record.id, None, place.noun)
+
+    def sections(self) -> Sequence[Place]:
+        """Where the shard's input lay."""
+        if isinstance(self.places, Stored):
+            return _places(self.folder.open(self.places), self.position)
+        return self.places or ()
 
 
 def origins_of(folder: Folder, source: SourceShards, position: int) -> ShardOrigins:

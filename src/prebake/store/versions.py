@@ -22,6 +22,7 @@ from prebake.store.folder import (
 from prebake.store.images import images_of
 from prebake.store.lenders import lender_of, withdrawn
 from prebake.store.manifest import Manifest, SourceEntry, read_manifest, sealed_version
+from prebake.store.outline import OUTLINES
 
 VERSIONS = "versions"
 
@@ -31,7 +32,7 @@ _LISTING = f"{WORK}/versions.txt"  # for readers on a web server, which lists no
 _OURS = re.compile(
     rf"({'|'.join(TENSOR_FOLDERS)})/[0-9a-f]{{32}}\.(safetensors|rows)|{TOKENIZERS}/[0-9a-f]+/.+"
     rf"|{IMAGES}/[0-9a-f]{{2}}/[0-9a-f]{{32}}"
-    rf"|{VERSIONS}/{_VERSION}\.json|({SIGNATURES}|{MATCHING})/.+"
+    rf"|({VERSIONS}|{OUTLINES})/{_VERSION}\.json|({SIGNATURES}|{MATCHING})/.+"
     rf"|{RECORDS}/[0-9a-f]{{32}}\.\w+|.*{re.escape(files.TEMPORARY)}"
 )
 
@@ -66,7 +67,7 @@ def read_version(root: str, version: str | None) -> Manifest:
     """The manifest of this version, be it an earlier one or the present one. None stands for the present one."""
     named = isinstance(version, str) and re.fullmatch(_VERSION, version)
     if not (named and files.exists(files.join(root, version_path(named[0])))):
-        present = read_manifest(root, lazy=True)
+        present = read_manifest(root)
         if version in (None, present.checksum):
             return present
         # A prepare may have replaced it since the first look.
@@ -76,7 +77,7 @@ def read_version(root: str, version: str | None) -> Manifest:
                 f"{files.display(root)} has no version {version!r}: the name is wrong, or prebake clean removed it.\n"
                 f"Choose from these, of which the first is the present one: {known}."
             )
-    return read_manifest(root, lazy=True, name=version_path(named[0]))
+    return read_manifest(root, name=version_path(named[0]))
 
 
 def check_lenders(folder: Folder, sources: Iterable[SourceEntry]) -> None:

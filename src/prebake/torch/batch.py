@@ -9,30 +9,19 @@ import torch
 
 from prebake.documents import IGNORE
 from prebake.errors import UsageError
+from prebake.loading.batches import Batch as ArrayBatch
+from prebake.loading.batches import shifted_labels
 from prebake.loading.reader import Tokens
-from prebake.loading.rows import Rows, sides_of
-from prebake.order.arrays import Ints, offsets_of
+from prebake.loading.rows import sides_of
+from prebake.order.arrays import offsets_of
 from prebake.torch.images import ImageFields, Placed
 
 
-class Batch(dict[str, Any]):
-    """The keyword arguments of a model. Counts are attributes, so that `model(**batch)` never sees them.
+class Batch(ArrayBatch):
+    """The keyword arguments of a model, as tensors. Counts are attributes, so that `model(**batch)` never sees them.
 
     There is no attention mask, and `use_cache` is off: with either, transformers lets packed documents see each other.
     """
-
-    tokens: int | None = None  # without padding
-    trained_tokens: int | None = None
-    sources: list[str | None] | None = None  # the name of each row's source, or None for a row that is all padding
-    # Only of pairs and of feedback. A batch of pairs holds all its chosen sides, and then the rejected ones.
-    margin: torch.Tensor | None = None  # of each pair
-    label: torch.Tensor | None = None  # of each reply
-    lengths: torch.Tensor | None = None  # of each sequence, without padding
-    # Only a Loader knows the step. Its counts are over all ranks and all of the step's batches.
-    step: int | None = None
-    ends_step: bool | None = None
-    step_tokens: int | None = None
-    step_trained_tokens: int | None = None
 
     def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> "Batch":
         """A copy on `device`. By default the host does not wait for pinned tensors."""
@@ -146,16 +135,3 @@ def _stripped(key: str) -> UsageError:
         f"A row reached the collator without its {key}.\n"
         "Pass rows on whole; with a transformers Trainer, set remove_unused_columns=False."
     )
-
-
-def shifted_labels(labels: Ints) -> Ints:
-    """Each position's label is its next token. No row or document starts with a label, so none crosses a boundary."""
-    return np.append(labels[1:], IGNORE)
-
-
-def check_rows(rows: object) -> None:
-    if not isinstance(rows, Rows):
-        raise UsageError(
-            f"This takes prebake's rows, not a {type(rows).__name__}.\n"
-            "Pass prebake.open(...).rows(), or what prebake.stream(...) returns."
-        )

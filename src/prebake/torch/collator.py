@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prebake.loading.rows import Rows, order_of
+from prebake.loading.rows import Rows, check_rows, order_of
 from prebake.runtime.rank import is_first_rank
-from prebake.torch.batch import Batch, check_rows
+from prebake.torch.batch import Batch
 from prebake.torch.models import check_module, choose_format
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from prebake.errors import UsageError
-from prebake.loading.order import RowOrder, judged_kind
+from prebake.loading.order import Order, judged_kind
 from prebake.loading.warnings import show_once
 from prebake.recipe.schema import RowSettings
 from prebake.tokenizer.models import has_position_grids, is_recurrent
@@ -29,7 +29,7 @@ def check_module(model: Any) -> None:
 
 
 def choose_format(
-    order: RowOrder, model: Any, flatten: bool, shift_labels: bool, probe: bool, aloud: bool, rows: int = 2
+    order: Order, model: Any, flatten: bool, shift_labels: bool, probe: bool, aloud: bool, rows: int = 2
 ) -> BatchFormat:
     """The format of a Loader's or a Collator's batches of so many `rows`. It is checked on any model."""
     images, judged = image_fields(order), judged_kind(order)
@@ -49,7 +49,7 @@ def choose_format(
     return replace(chosen, shift_labels=shift_labels, judged=judged)
 
 
-def image_fields(order: RowOrder) -> ImageFields | None:
+def image_fields(order: Order) -> ImageFields | None:
     return ImageFields(order.folder.url, order.tokenizer) if order.tokenizer.has_images else None
 
 
@@ -58,7 +58,7 @@ def has_router_loss(model: Any) -> bool:
     return bool(getattr(text_config_of(model), "output_router_logits", False))
 
 
-def packed_format(order: RowOrder, model: Any, flatten: bool) -> BatchFormat:
+def packed_format(order: Order, model: Any, flatten: bool) -> BatchFormat:
     """The format in which this model takes packed rows. Flash attention and recurrent kernels get one flat row."""
     recurrent, images = is_recurrent(_settings_of(model)), image_fields(order)
     parameters = inspect.signature(unwrapped(model).forward).parameters.values()
@@ -72,7 +72,7 @@ def packed_format(order: RowOrder, model: Any, flatten: bool) -> BatchFormat:
     )
 
 
-def proven_format(order: RowOrder, model: Any, wanted: BatchFormat, rows: int, device: Any = None) -> BatchFormat:
+def proven_format(order: Order, model: Any, wanted: BatchFormat, rows: int, device: Any = None) -> BatchFormat:
     """The wanted format, or else one that passes: some models take no boundaries, or only a single row."""
     try:
         check_documents_apart(order, model, wanted, rows, device)
@@ -88,7 +88,7 @@ def proven_format(order: RowOrder, model: Any, wanted: BatchFormat, rows: int, d
     return wanted
 
 
-def _without_model(order: RowOrder, flatten: bool, rows: int, probe: bool, aloud: bool) -> BatchFormat:
+def _without_model(order: Order, flatten: bool, rows: int, probe: bool, aloud: bool) -> BatchFormat:
     """A format that is right under every kind of attention, unless the tokenizer belongs to a model that needs more."""
     images = image_fields(order)
     grids = bool(images and images.processor.has_grids)

@@ -10,7 +10,7 @@ import torch
 
 from prebake.documents import IGNORE
 from prebake.errors import UsageError
-from prebake.loading.order import RowOrder, judged_kind
+from prebake.loading.order import Order, judged_kind
 from prebake.order.arrays import offsets_of
 from prebake.torch.batch import Batch, BatchFormat
 from prebake.torch.config import embeddings_of, real_model, unwrapped, uses_flash_attention
@@ -23,7 +23,7 @@ _HALF = (torch.bfloat16, torch.float16)
 Document = Mapping[str, Any]
 
 
-def check_documents_apart(order: RowOrder, model: Any, batches: BatchFormat, rows: int, device: Any = None) -> None:
+def check_documents_apart(order: Order, model: Any, batches: BatchFormat, rows: int, device: Any = None) -> None:
     """Refuse a model unless batches of this format, with so many `rows`, give each document what it gets alone."""
     probe = _Probe(order, model, batches, device)
     first, second, third, fourth, other = probe.documents
@@ -55,7 +55,7 @@ def check_documents_apart(order: RowOrder, model: Any, batches: BatchFormat, row
         raise probe.leak(" A document gives other results in a packed row than alone.")
 
 
-def way_apart(order: RowOrder) -> str:
+def way_apart(order: Order) -> str:
     """What to do for a model that cannot keep documents apart."""
     if not judged_kind(order) and order.settings.packing != "none" and not order.settings.attend_across:
         return UNPACKED
@@ -65,7 +65,7 @@ def way_apart(order: RowOrder) -> str:
 class _Probe:
     """Runs small documents through a model, and gives its output for the first and the last tokens of each."""
 
-    def __init__(self, order: RowOrder, model: Any, batches: BatchFormat, device: Any) -> None:
+    def __init__(self, order: Order, model: Any, batches: BatchFormat, device: Any) -> None:
         model = unwrapped(model)  # a wrapper's forward may wait for the other ranks
         self._model, self._batches, self._pad_id = model, batches, order.tokenizer.pad_id
         self.name, self._way_apart = type(real_model(model)).__name__, way_apart(order)

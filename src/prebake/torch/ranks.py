@@ -6,8 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from prebake.errors import UsageError
-from prebake.recipe.values import positive_integer
-from prebake.runtime.rank import launched_rank
+from prebake.runtime.rank import checked_rank, launched_rank
 
 # The words in the names of a mesh's dimensions, such as dp_shard or tensor_parallel.
 _DATA_WORDS = {"dp", "ddp", "fsdp", "hsdp", "data", "batch", "replicate", "replica", "shard"}
@@ -27,16 +26,7 @@ def find_rank(
         if not hasattr(mesh, "mesh_dim_names"):
             raise UsageError(f"mesh must be a DeviceMesh, not a {type(mesh).__name__}.")
         return _place_in(mesh, unnamed_is_data=mesh.ndim == 1)
-    if rank is None and world_size is None:
-        rank, world_size = _from_surroundings(model)
-    elif rank is None and world_size == 1:
-        rank = 0
-    if rank is None or world_size is None:
-        raise UsageError("Pass both rank and world_size, or neither.")
-    world_size = positive_integer(world_size, "world_size")
-    if rank not in range(world_size):
-        raise UsageError(f"The rank is {rank!r}, but a world_size of {world_size} has ranks 0 to {world_size - 1}.")
-    return int(rank), world_size
+    return checked_rank(rank, world_size, lambda: _from_surroundings(model))
 
 
 def _from_surroundings(model: Any) -> tuple[int, int]:

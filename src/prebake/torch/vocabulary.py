@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from prebake.errors import PrebakeError, UsageError
-from prebake.loading.order import RowOrder
+from prebake.loading.order import Order
 from prebake.store.tokenizer import read_tokenizer
 from prebake.tokenizer.finding import TokenizerFiles, read_files
 from prebake.tokenizer.spec import load_tokenizer, vocabulary_of
@@ -20,7 +20,7 @@ class _Published(NamedTuple):
     ids: dict[str, int]
 
 
-def check_model(order: RowOrder, model: Any, probe: bool, aloud: bool) -> None:
+def check_model(order: Order, model: Any, probe: bool, aloud: bool) -> None:
     """Refuse a model of another vocabulary, or with too few embeddings. With `aloud`, warn of too few positions."""
     needed, embeddings = order.tokenizer.vocab_size, embeddings_of(model)
     if own := _published_vocabulary(model):
@@ -42,7 +42,7 @@ def check_model(order: RowOrder, model: Any, probe: bool, aloud: bool) -> None:
         )
 
 
-def check_same_ids(order: RowOrder, theirs: Mapping[str, int], whose: str, way_past: str = "") -> None:
+def check_same_ids(order: Order, theirs: Mapping[str, int], whose: str, way_past: str = "") -> None:
     """Refuse a vocabulary that disagrees with that of the data. Either may have tokens after the other's last."""
     ours = vocabulary_of(read_tokenizer(order.folder.url, order.tokenizer))
     their_tokens = {number: token for token, number in theirs.items()}

@@ -1,19 +1,22 @@
 """What `info` says at any row settings, without packing a large dataset again and without storing a layout."""
 
+from collections import Counter
 from collections.abc import Sequence
-from math import ceil
 from typing import Any
 
 from msgspec.structs import replace
 
-from prebake.identity import layout_key
 from prebake.inspection.report.sample import Sample
-from prebake.loading.prepared import PreparedOrder
+from prebake.loading.info import SourceCounts, count_source, info_of, stored_counts
+from prebake.loading.order import Order
+from prebake.loading.sources import Source, StoredSource
 from prebake.loading.stored import StoredDataset
+from prebake.order.arrays import batches
+from prebake.order.windows import BLOCK_ROWS
 from prebake.recipe.schema import RowSettings
 from prebake.store.folder import Folder
-from prebake.store.manifest import Page, SourceEntry
-from prebake.store.pages import count_packed, naming_records
+from prebake.store.origins import origins_of
+from prebake.store.packing import Overlong, Packer
 
 _LONGEST_ROW = 2**30
 
@@ -32,26 +35,33 @@ def counts_at(
     data: StoredDataset, samples: Sequence[Sample], settings: RowSettings, global_batch_size: int | None = None
 ) -> dict[str, Any]:
     """The train split's `info`. `estimated` says, of it and of each source, whether a sample was scaled up."""
-    key = layout_key(settings, "train")
-    sources = [
-        sample.source if key in sample.source.layouts else _counted(data.folder, sample, settings) for sample in samples
-    ]
-    order = PreparedOrder(data.folder, data.manifest.tokenizer, sources, data.weights(None), "train", settings)
-    info = order.info(global_batch_size)
-    for sample in samples:
-        info["sources"][sample.source.name]["estimated"] = sample.partial and key not in sample.source.layouts
-    return {**info, "estimated": any(source["estimated"] for source in info["sources"].values())}
+    by_name, estimated = {sample.source.name: sample for sample in samples}, {}
+
+    def estimate(order: Order, source: Source) -> tuple[SourceCounts, bool]:
+        sample, reading = by_name[source.name], order.fresh_reading(source)
+        estimated[source.name] = bool(sample.partial and reading and not reading.has_stored_counts)
+        if not (reading and estimated[source.name] and isinstance(source, StoredSource)):
+            return count_source(order, source)
+        packed = _scaled(data.folder, sample, reading.packer)
+        return stored_counts(source, "train", (order.weights or {}).get(source.name), packed), True
+
+    order = Order(data.data, data.data.sources, data.weights(None), "train", settings)
+    info = info_of(order, global_batch_size, estimate=estimate)
+    for name, source in info["sources"].items():
+        source["estimated"] = estimated[name]
+    return {**info, "estimated": any(estimated.values())}
 
 
-def _counted(folder: Folder, sample: Sample, settings: RowSettings) -> SourceEntry:
-    """The source with a layout that has counts but no file, which is all that `info` looks at."""
-    source = sample.source
-    with naming_records(folder, source):
-        packed = count_packed(folder, sample.shards, "train", settings, source.fine_tuning)
-    counts = {
-        name: round(count * (sample.token_scale if name.endswith("tokens") else sample.document_scale))
-        for name, count in packed.items()
-    }
-    rows = ceil(packed["rows"] * sample.token_scale)
-    pages = [Page("", 0, "", (rows,), counts | {"shards": sample.out_of})] if sample.shards else []
-    return replace(source, layouts={layout_key(settings, "train"): pages})
+def _scaled(folder: Folder, sample: Sample, packer: Packer) -> dict[str, int]:
+    """The counts of a source's packing, from that of its sample."""
+    packed: Counter[str] = Counter()
+    tokens = (shard.kept("train").tokens for shard in sample.shards)
+    for block in batches(tokens, BLOCK_ROWS * packer.settings.seq_len, len(sample.shards)):
+        try:
+            packed.update(packer.pack(folder, sample.shards[block]).counts)
+        except Overlong as error:
+            origin = origins_of(folder, sample.source, sample.source.shards.index(error.shard)).of(error.document)
+            raise error.explained(sample.source.name, origin) from None
+    by_tokens = (name for name in packed if name.endswith(("tokens", "rows")))
+    scales = dict.fromkeys(packed, sample.document_scale) | dict.fromkeys(by_tokens, sample.token_scale)
+    return {name: round(count * scales[name]) for name, count in packed.items()}

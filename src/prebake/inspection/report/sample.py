@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from prebake.documents import CHOSEN_TOKENS
 from prebake.order.arrays import Ints
+from prebake.order.windows import BLOCK_ROWS
 from prebake.store.drops import kept_documents
 from prebake.store.folder import Folder
 from prebake.store.manifest import SourceEntry
-from prebake.store.pages import BLOCK_ROWS
 from prebake.store.shard import Shard, ShardReader
 
 # What all sources may read together, beyond the fewest shards that each is granted.

@@ -1,4 +1,4 @@
-"""Machines that share a cache share the tasks of each pool. One builder leads, and each other machine has a helper."""
+"""Machines that share a cache share its tasks. One builder leads, and each other machine has a helper."""
 
 import logging
 import os
@@ -18,8 +18,7 @@ from prebake.builder.unit import UnitBuilder
 from prebake.errors import PrebakeError
 from prebake.identity import canonical
 from prebake.runtime.liveness import this_machine
-from prebake.streaming.protocol.offers import OFFER, Offer, offer_for
-from prebake.streaming.protocol.readers import ReaderRegistry, ReaderStatus
+from prebake.streaming.requests import OFFER, Offer, ReaderRegistry, ReaderStatus, offer_for
 
 _POLL_SECONDS = 0.05
 _READERS_SECONDS = 1.0

@@ -5,21 +5,20 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from prebake import files
-from prebake.builder.receipts import RECEIPTS
 from prebake.errors import UsageError
 from prebake.recipe.values import format_size
 from prebake.store.folder import IMAGES, MANIFEST, TENSOR_FOLDERS
 from prebake.store.manifest import read_manifest
+from prebake.store.outline import RECEIPTS
 from prebake.store.tensors import Stored
 from prebake.store.versions import used_paths
-from prebake.streaming.protocol.pools import POOLS
 
-_EVICTABLE = tuple(f"{folder}/" for folder in (*TENSOR_FOLDERS, IMAGES, RECEIPTS, POOLS))
-_SLACK = 64 * 1024  # for the ledger, receipts and other small files
+_EVICTABLE = tuple(f"{folder}/" for folder in (*TENSOR_FOLDERS, IMAGES, RECEIPTS))
+_SLACK = 64 * 1024  # for receipts and other small files
 
 
 class Space:
-    """The cache's files while one pool is built. `needed` paths are never evicted, and `held` ones last."""
+    """The cache's files while one request is served. `needed` paths are never evicted, and `held` ones last."""
 
     def __init__(self, cache: str, limit: int, needed: Iterable[str], held: Iterable[str]) -> None:
         self._cache, self._limit = cache, limit
@@ -49,7 +48,7 @@ class Space:
         return bool(self._held - self._needed)
 
     def keep(self, written: Iterable[Stored]) -> None:
-        """Count files of the pool that is being built."""
+        """Count files that the request needs."""
         for file in written:
             self._needed.add(file.path)
             self._used += file.size - self._sizes.get(file.path, 0)
@@ -65,9 +64,9 @@ class Space:
                 self._used -= self._sizes.pop(path)
         return self._used + size <= self._limit
 
-    def too_small(self, size: int, pools: int) -> UsageError:
-        """The error for `size` bytes that did not fit. `pools` is about what one pool of every strand takes."""
-        way_out = f"Raise cache_limit to {format_size(self._used + 3 * max(size, pools))}, or lower shuffle_window"
+    def too_small(self, size: int, window: int) -> UsageError:
+        """The error for `size` bytes that did not fit. `window` is about what the request takes."""
+        way_out = f"Raise cache_limit to {format_size(self._used + 3 * max(size, window))}, or lower shuffle_window"
         if self._finished:
             way_out = "The cache holds a finished dataset, which is never evicted: open that, or use another folder"
         return UsageError(

@@ -1,0 +1,335 @@
+"""One rank's batches of rows as NumPy arrays, resumable on any number of ranks."""
+
+import logging
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from functools import partial
+from itertools import count
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from prebake.documents import IGNORE
+from prebake.errors import MissingFile, UsageError
+from prebake.images import Image
+from prebake.loading.info import show_new_warnings
+from prebake.loading.order import Order, judged_kind
+from prebake.loading.prefetch import prefetched
+from prebake.loading.reader import FILLER, RowReader, count_tokens, read_ahead, trace_row
+from prebake.loading.resuming import Allowed, resume
+from prebake.loading.rows import Rows, check_rows, order_of, read_row, sides_of
+from prebake.loading.state import Run
+from prebake.order.arrays import Ints
+from prebake.places import Origin
+from prebake.recipe.values import positive_integer
+from prebake.runtime.rank import checked_rank
+
+
+class Batch(dict[str, Any]):
+    """The arrays that a model takes. All else is an attribute, so that `model(**batch)` never sees it."""
+
+    tokens: int | None = None  # without padding
+    trained_tokens: int | None = None
+    sources: list[str | None] | None = None  # the name of each row's source, or None for a row that is all padding
+    # Only of pairs and of feedback. A batch of pairs holds all its chosen sides, and then the rejected ones.
+    margin: Any = None  # of each pair
+    label: Any = None  # of each reply
+    lengths: Any = None  # of each sequence, without padding
+    images: list[list[Image]] | None = None  # of each row, as long as they are not decoded
+    # A collator does not know these. The step's counts are over all ranks and all of the step's batches.
+    step: int | None = None
+    ends_step: bool | None = None
+    step_tokens: int | None = None
+    step_trained_tokens: int | None = None
+    trace: Callable[[], list[list[Origin | None]]] | None = None
+
+    @property
+    def origins(self) -> list[list[Origin | None]] | None:
+        """For each row, the record behind each of its documents. They are looked up only when asked for."""
+        return self.trace() if self.trace else None
+
+
+B = TypeVar("B", bound=Batch)
+
+
+class Steps(Generic[B]):
+    """Divides rows into steps and batches, and keeps the place in them. A subclass makes the batches."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        global_batch_size: int,
+        micro_batch_size: int | None,
+        rank: int,
+        world_size: int,
+        drop_last: bool | None,
+        prefetch: int,
+    ) -> None:
+        order, self.rank, self.world_size = order_of(rows), rank, world_size
+        self.global_batch_size = size = positive_integer(global_batch_size, "global_batch_size")
+        if micro_batch_size is None:
+            micro_batch_size = max(1, size // self.world_size)
+        self.micro_batch_size = positive_integer(micro_batch_size, "micro_batch_size")
+        self._round = self.world_size * self.micro_batch_size  # the rows of one batch on every rank
+        if size % self._round:
+            raise UsageError(
+                f"A global_batch_size of {size} does not divide among {self.world_size} ranks with a micro_batch_size "
+                f"of {self.micro_batch_size}.\nMake it a multiple of {self._round}, or change the micro_batch_size."
+            )
+        self._drop_last = order.split == "train" if drop_last is None else drop_last
+        self._prefetch = prefetch and positive_integer(prefetch, "prefetch")
+        self._padded = False  # whether `_make` takes its rows filled up to seq_len
+        self._given, self._run = order, Run(order, size)
+        self._place = (0, 0)  # whole steps, and batches of the next one, that were handed out
+        self._ended = False
+        self.dropped_rows: int | None = None  # known at the end, if the length is not known before
+        if (length := order.quick_length) is not None:
+            self._count_dropped(length)
+        if self.rank == 0:
+            show_new_warnings(order)
+
+    @property
+    def step(self) -> int:
+        """How many whole steps have been handed out."""
+        return self._place[0]
+
+    @property
+    def rows(self) -> Rows:
+        """The rows of this run, with the changes that its state holds. Those before its last change are not known."""
+        return Rows(self._run.order)
+
+    def __len__(self) -> int:
+        """This rank's batches from the first step to the last. Every rank has as many."""
+        length = self._run.again[1] if self._run.again else len(self.rows) - self._run.first_row(0)
+        return -(-(length - length % self.global_batch_size * self._drop_last) // self._round)
+
+    def __iter__(self) -> Iterator[B]:
+        if self._ended:
+            self._begin_again()
+        while not self._ended:
+            run, place = self._run, self._place
+            batches = self._batches(run, *place)
+            with closing(prefetched(batches, self._depth()) if self._depth() else batches) as ahead:
+                for batch in ahead:
+                    place = self._place = (place[0] + 1, 0) if batch.ends_step else (place[0], place[1] + 1)
+                    yield batch
+                    if self._place != place or self._run is not run:  # a state was loaded, or another iterator went on
+                        break
+                else:
+                    self._ended = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place in the run, as a small dict of JSON values that is the same on every rank.
+
+        A state that is saved inside a step repeats that step.
+
+        >>> torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, "checkpoint.pt")
+        """
+        return self._run.state(self._row(), self._given)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: Allowed = False) -> None:
+        """Go on from a `state` that `state_dict` returned, on any number of ranks.
+
+        With `allow_changes`, the weights, the sources, their records, the row settings and the global batch size may
+        be others. Each source then goes on from where it was, and within its pass no token comes twice or is lost.
+
+        >>> loader = prebake.torch.Loader(data.rows(weights={"web": 1, "math": 3}, seq_len=8192), 512, model=model)
+        >>> loader.load_state_dict(checkpoint["loader"], allow_changes=True)
+        """
+        run, row, report = resume(self._given, state, self.global_batch_size, allow_changes)
+        step = run.steps_to(row)
+        if report and self.rank == 0:
+            logging.getLogger("prebake").warning(report)
+        self._go_to(run if row == run.first_row(step) else run.stepping_from(row), step)
+
+    def skip(self, steps: int) -> None:
+        """Pass over the next so many `steps` without reading them. They count as handed out, also in a state.
+
+        Call it on every rank. Inside a step, what remains of that step is the first to be passed over.
+
+        >>> loader.load_state_dict(checkpoint["loader"])
+        >>> loader.skip(200)
+        """
+        if steps == 0:
+            return
+        steps = positive_integer(steps, "steps")
+        if self._ended:
+            self._begin_again()
+        run = self._run
+        rows = run.order.available(run.first_row(self.step + steps))
+        step = (rows - run.first_row(0)) // self.global_batch_size if self._drop_last else run.steps_to(rows)
+        self._go_to(run, max(step, self.step))
+
+    def _make(self, reader: RowReader, rows: range) -> B:
+        """A batch of some of the rows that a reader covers."""
+        raise NotImplementedError
+
+    def _finished(self, batches: Iterator[B]) -> Iterator[B]:
+        """The same batches, after whatever is best done on several at once."""
+        return batches
+
+    def _depth(self) -> int:
+        """How many batches are made ahead."""
+        return self._prefetch
+
+    def _row(self) -> int:
+        """The first row of the step that is not yet whole."""
+        return self._run.order.available(self._run.first_row(self.step))
+
+    def _begin_again(self) -> None:
+        """Train rows go on at the next row, for as many steps as before."""
+        run, row = self._run, self._row()
+        if run.order.split != "train":
+            self._go_to(Run(self._given, self.global_batch_size), 0)
+            return
+        rows = self._given.quick_length or (run.again[1] if run.again else row)
+        rows = max(rows - rows % self.global_batch_size, self.global_batch_size) if self._drop_last else rows
+        run = run if row == run.first_row(self.step) else run.stepping_from(row)
+        self._go_to(run._replace(order=run.order.resized(row + rows), again=(row, rows)), self.step)
+
+    def _go_to(self, run: Run, step: int) -> None:
+        former, self._run, self._place, self._ended = self._run, run, (step, 0), False
+        length = run.order.quick_length
+        if (length, run.steps_from) != (former.order.quick_length, former.steps_from):
+            self.dropped_rows = None
+            if length is not None:
+                self._count_dropped(length)
+
+    def _count_dropped(self, length: int) -> None:
+        size, shift = self.global_batch_size, self._run.first_row(0)
+        if self._drop_last and length - shift < size:
+            raise UsageError(
+                f"There are only {length:,} rows, too few for one global batch of {size:,}.\n"
+                "Lower global_batch_size or seq_len, raise epochs, or pass drop_last=False."
+            )
+        self.dropped_rows = (length - shift) % size if self._drop_last else 0
+        if self.dropped_rows and self.rank == 0:
+            logging.getLogger("prebake").warning(
+                f"The last {self.dropped_rows:,} of {length:,} rows do not fill a global batch of {size:,}, and are "
+                "left for the next iteration. Pass drop_last=False to train them in this one."
+            )
+
+    def _batches(self, run: Run, step: int, skip: int) -> Generator[B, None, None]:
+        """From batch `skip` of `step` to the end."""
+        while True:
+            try:
+                for batch in self._finished(self._planned_batches(run, step, skip)):
+                    yield batch
+                    step, skip = (step + 1, 0) if batch.ends_step else (step, skip + 1)
+                return
+            except MissingFile as error:
+                run.order.recover(error)
+
+    def _planned_batches(self, run: Run, step: int, skip: int) -> Iterator[B]:
+        order, size, micro = run.order, self.global_batch_size, self.micro_batch_size
+        for doubling in count():
+            # The first plan is one step, so that a seek is quick. Later ones grow, to spread their cost.
+            steps = min(2 ** min(doubling, 16), max(1, read_ahead(order) // size))
+            start = run.first_row(step)
+            stop = order.available(start + steps * size)
+            last = stop < start + steps * size
+            if last and self.dropped_rows is None:
+                self._count_dropped(stop)
+            if self._drop_last:
+                stop -= (stop - start) % size
+            if stop <= start:
+                return
+
+            counts = count_tokens(order, np.arange(start, stop))
+            step_counts = np.add.reduceat(counts, np.arange(0, stop - start, size)).tolist()
+            positions = self._positions(start, stop)
+            own = np.where((positions != FILLER)[:, None], counts[np.maximum(positions - start, 0)], 0)
+            batch_counts = own.reshape(-1, micro, 2).sum(axis=1).tolist()
+
+            per_plan = max(1, read_ahead(order) // micro)
+            per_step = size // self._round
+            for first in range(skip, len(batch_counts), per_plan):
+                planned = positions[first * micro : (first + per_plan) * micro]
+                reader = RowReader(order, planned, pad=self._padded)
+                for number in range(first, min(first + per_plan, len(batch_counts))):
+                    row = (number - first) * micro
+                    batch = self._make(reader, range(row, row + micro))
+                    batch.sources = reader.sources[row : row + micro]
+                    batch.trace = partial(_origins, order, planned[row : row + micro])
+                    batch.tokens, batch.trained_tokens = batch_counts[number]
+                    batch.step = step + number // per_step
+                    batch.step_tokens, batch.step_trained_tokens = step_counts[number // per_step]
+                    batch.ends_step = (number + 1) % per_step == 0 or number + 1 == len(batch_counts)
+                    yield batch
+            if last:
+                return
+            step, skip = step + steps, 0
+
+    def _positions(self, start: int, stop: int) -> Ints:
+        """This rank's rows in the steps from `start` to `stop`, of which the last may be partial."""
+        rest = (stop - start) % self.global_batch_size
+        share = self.global_batch_size // self.world_size
+        whole = np.arange(start, stop - rest).reshape(-1, self.world_size, share)[:, self.rank].ravel()
+        # The rest is spread evenly, so that as few batches as possible are all padding.
+        partial = np.full(-(-rest // self._round) * self.micro_batch_size, FILLER)
+        own = np.array_split(np.arange(stop - rest, stop), self.world_size)[self.rank] if rest else partial
+        partial[: len(own)] = own
+        return np.concatenate((whole, partial))
+
+
+class Batches(Steps[Batch]):
+    """One rank's batches of `rows` as NumPy arrays, for a trainer without torch. Its states are those of a Loader.
+
+    Each batch holds `input_ids`, `labels` and `position_ids`, of the shape `[micro_batch_size, seq_len]`. Positions
+    restart at each document, and padding is one more document without labels. With `shift_labels`, each label is the
+    token after its input. The other arguments are those of `prebake.torch.Loader`.
+
+    >>> for batch in prebake.Batches(rows, 256, 4, rank, world_size):
+    ...     train_on(batch["input_ids"], batch["labels"], batch["position_ids"])
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        global_batch_size: int,
+        micro_batch_size: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        *,
+        drop_last: bool | None = None,
+        shift_labels: bool = False,
+        prefetch: int = 8,
+    ) -> None:
+        check_rows(rows)
+        super().__init__(
+            rows, global_batch_size, micro_batch_size, *checked_rank(rank, world_size), drop_last, prefetch
+        )
+        self._shift_labels, self._padded = shift_labels, not judged_kind(self._given)
+
+    def _make(self, reader: RowReader, rows: range) -> Batch:
+        batch = Batch(reader.read(rows.start, rows.stop)._asdict()) if self._padded else self._judged(reader, rows)
+        batch.pop("seq_lengths", None)
+        batch["labels"] = shifted_labels(batch["labels"]) if self._shift_labels else batch["labels"]
+        batch.update({key: values.reshape(-1, self._given.settings.seq_len) for key, values in batch.items()})
+        batch.images = list(map(reader.images, rows)) if reader.has_images else None
+        return batch
+
+    def _judged(self, reader: RowReader, rows: range) -> Batch:
+        """Each side of a pair, or each labelled reply, fills a row."""
+        whole, paired = [read_row(reader, number) for number in rows], reader.judged == "preference"
+        sides = [side for some in zip(*map(sides_of, whole), strict=True) for side in some] if paired else whole
+        parts = []
+        for side in sides:
+            gap = self._given.settings.seq_len - len(side["input_ids"])
+            parts.append((side["input_ids"], side["labels"], side["position_ids"]))
+            parts.append((np.full(gap, self._given.tokenizer.pad_id), np.full(gap, IGNORE), np.arange(gap)))
+        batch = Batch(
+            zip(("input_ids", "labels", "position_ids"), map(np.concatenate, zip(*parts, strict=True)), strict=True)
+        )
+        batch.lengths, name = np.array([len(side["input_ids"]) for side in sides]), "margin" if paired else "label"
+        setattr(batch, name, np.array([row[name] for row in whole]))
+        return batch
+
+
+def shifted_labels(labels: Ints) -> Ints:
+    """Each position's label is its next token. No row or document starts with a label, so none crosses a boundary."""
+    return np.append(labels[1:], IGNORE)
+
+
+def _origins(order: Order, positions: Ints) -> list[list[Origin | None]]:
+    return [[origin for origin, _ in trace_row(order, at)] if at != FILLER else [] for at in positions.tolist()]

@@ -1,0 +1,232 @@
+"""One source as a run reads it: window after window, pass after pass."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prebake.errors import DataError
+from prebake.loading.sources import Source, Units
+from prebake.loading.window import BlockUnits, Window
+from prebake.order.arrays import Ints
+from prebake.order.mixing import Counted, Cursor
+from prebake.order.permutation import Permutation
+from prebake.order.progress import WHOLE, Progress
+from prebake.order.spans import NO_SPANS
+from prebake.order.windows import Passes, Piece, Place, Planned, Sizes
+from prebake.recipe.schema import RowSettings, Split
+from prebake.store.index import stored_sizes
+from prebake.store.packing import Packer
+from prebake.store.pages import block_key
+
+SMALL = 256 * 2**20  # stored bytes of data that is packed in a moment
+_KEPT_BLOCKS = 4096  # of windows that were read before, for a reader that jumps about
+_PACKED_AHEAD = 32  # blocks; a smaller window is packed too quickly to be worth a thread
+
+
+class Seen(NamedTuple):
+    """What `info` can learn from a window."""
+
+    share: float  # of the whole pass
+    counts: Counter[str]  # of its packing, with the documents before packing under "kept_"
+    skips: Counter[str]
+    notes: Counter[str]
+
+
+class Opened(NamedTuple):
+    window: Window
+    planned: Planned
+    counted: Counted
+
+
+class Reading:
+    """The windows of a source at some row `settings`. `progress` is what pass `epoch` read before the run changed.
+
+    With `sampled`, a pass is its first window alone, which is spread over the whole source.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        split: Split,
+        settings: RowSettings,
+        sizes: Sizes,
+        epoch: int = 0,
+        progress: bytes = b"",
+        sampled: bool = False,
+    ) -> None:
+        self.source, self.split, self.settings, self.sizes = source, split, settings, sizes
+        self.epoch, self.progress, self.sampled = epoch, progress, sampled
+        self.packer = Packer(split, settings, source.fine_tuning)
+        self.key: tuple[int | str, ...] = settings.seed, source.name
+        self.seen: dict[Place, Seen] = {}  # of windows that were packed here, in one pass
+        self._opened: dict[Place, Opened] = {}  # the latest last
+        self._held: Place | None = None
+        self._ahead: dict[tuple[int, Place], Future[Opened]] = {}  # by process, since a fork has no such thread
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = self.source, self.split, self.settings, self.sizes, self.epoch, self.progress, self.sampled
+        return Reading, arguments, {"key": self.key}
+
+    @cached_property
+    def passes(self) -> Passes:
+        key = self.key if self.settings.shuffle or self.sampled else None
+        progress = Progress.decode(self.progress) if self.progress else None
+        return Passes(self.source, stored_sizes(self.source, self.split), self.sizes, key, self.epoch, progress)
+
+    @property
+    def has_stored_counts(self) -> bool:
+        totals = self.source.totals.get(self.split)
+        whole = self.split == "train" or not self.settings.shuffle  # a sample of validation rows is packed otherwise
+        return bool(whole and totals and totals.packing == self.packer.key_with(self.sizes.block))
+
+    def open(self, place: Place) -> Opened:
+        if not (opened := self._opened.get(place)):
+            if ahead := self._ahead.pop((os.getpid(), place), None):
+                with suppress(Exception):  # it is met again below, where it belongs
+                    opened = ahead.result()
+            opened = opened or self._open(place)
+            kept, blocks = {place: opened}, len(opened.window.blocks)
+            for other, earlier in reversed(self._opened.copy().items()):
+                if len(kept) > 1 and (
+                    self.source.growing or (blocks := blocks + len(earlier.window.blocks) + 8) > _KEPT_BLOCKS
+                ):
+                    break
+                kept[other] = earlier
+            self._opened = dict(reversed(kept.items()))
+        return opened
+
+    def locate(self, cursor: Cursor, offsets: Ints, epoch: int) -> tuple[Window, Ints]:
+        """The window of a cursor as this pass has it, and the rows of that which stand at these offsets."""
+        assert cursor.window
+        # A window that holds a whole pass serves the later ones too, unless each is packed anew.
+        place = Place(epoch) if self._is_packed_anew and epoch != cursor.place.epoch else cursor.place
+        window, planned, counted = self.open(place)
+        if (counted.checksum, counted.rows) != (cursor.window.checksum, cursor.window.rows):
+            raise DataError(
+                f'Source "{self.source.name}" now gives other documents than when this run counted them.\n'
+                "Leave the input files as they are while a run reads them, and make a transform always give the same."
+            )
+        self.source.touch()
+        if place != self._held:
+            self._held = place
+            self._look_ahead(planned, counted.whole)
+        if self.settings.shuffle:
+            offsets = Permutation(window.rows, *self.key, epoch, cursor.place.window)(offsets)
+        return window, offsets
+
+    def progress_at(self, cursor: Cursor) -> Progress:
+        """What the pass of this cursor has read."""
+        progress = self.passes.before(cursor.place)
+        if cursor.window and cursor.offset:
+            window, rows = self.locate(cursor, np.arange(cursor.offset), cursor.place.epoch)
+            for (task, unit), spans in window.spans(rows).items():
+                progress.add(task, unit, spans)
+        return progress
+
+    def sample(self) -> list[Seen]:
+        """The windows of one pass that have been packed here: all of a small source, and at least one of any."""
+        whole = not self.source.growing and stored_sizes(self.source, self.split).sum() <= SMALL
+        if not self.seen or (whole and sum(seen.share for seen in self.seen.values()) < 1 - 1e-9):
+            fresh = self
+            if self.progress or self.seen:
+                fresh = Reading(self.source, self.split, self.settings, self.sizes, sampled=self.sampled)
+            place = fresh.open(Place()).planned.following
+            while whole and not place.epoch:
+                place = fresh.open(place).planned.following
+            self.seen = fresh.seen
+        return list(self.seen.values())
+
+    def forget(self) -> None:
+        """Some file is gone, so no open window can be trusted."""
+        self._opened, self._ahead, self._held = {}, {}, None
+
+    @property
+    def _is_packed_anew(self) -> bool:
+        return self.settings.packing == "concat" and self.settings.shuffle and self.split == "train"
+
+    def _open(self, place: Place) -> Opened:
+        found: dict[Piece, Units] = {}
+
+        def count_units(pieces: list[Piece]) -> list[int]:
+            found.update(zip(pieces, self.source.units(pieces), strict=True))
+            return [len(found[piece]) for piece in pieces]
+
+        self.source.begin_window()
+        planned = self.passes.window(place, count_units)
+        if self.sampled:
+            planned = planned._replace(following=Place(place.epoch + 1), share=1.0)
+        progress, ends_pass = self.passes.progress_in(place.epoch), planned.following.epoch > place.epoch
+        together = planned.blocks if self.split == "train" else [[piece for block in planned.blocks for piece in block]]
+        blocks = [block for pieces in together if (block := self._block(pieces, found, progress)).units]
+        packer = self.packer._replace(shuffle=(*self.key, place.epoch)) if self._is_packed_anew else self.packer
+        window = Window(self.source, packer, blocks)
+        if not progress and not any(block.stored for block in blocks):
+            self._note(place, window, found, planned)
+        whole = ends_pass and not place.window and not progress and window.rows > 0
+        amount = window.total_tokens if self.settings.mix_by == "tokens" else window.documents
+        counts = window.rows, window.total_tokens, max(amount, bool(window.rows))
+        return Opened(window, planned, Counted(*counts, planned.following, planned.share, whole, window.checksum))
+
+    def _block(self, pieces: Sequence[Piece], found: dict[Piece, Units], progress: Progress | None) -> BlockUnits:
+        block = BlockUnits([], [], [])
+        for piece in pieces:
+            for number, unit in enumerate(found[piece], piece.first):
+                read = progress.of(piece.task, number) if progress else NO_SPANS
+                if unit and unit.shard.counts(self.split).documents and not np.array_equal(read, WHOLE):
+                    block.numbers.append((piece.task, number))
+                    block.units.append(unit)
+                    block.read.append(read)
+        if (
+            self.split == "train"
+            and self.has_stored_counts
+            and not self._is_packed_anew
+            and not any(map(len, block.read))
+        ):
+            stored = self.source.stored_block(pieces[0])
+            if stored and stored.key == block_key([unit.shard for unit in block.units]):
+                return block._replace(stored=stored)
+        return block
+
+    def _note(self, place: Place, window: Window, found: dict[Piece, Units], planned: Planned) -> None:
+        units = {(p.task, n): unit for p in found for n, unit in enumerate(found[p], p.first) if unit}
+        self.source.tell(units, window.counts, planned.following.epoch > place.epoch)
+        if any(other.epoch != place.epoch for other in self.seen.copy()):
+            return
+        seen = Seen(self.passes.share_of(place, planned), window.counts.copy(), Counter(), Counter())
+        for shard, _, built in units.values():
+            kept = shard.kept(self.split)
+            seen.counts.update(
+                kept_documents=kept.documents, kept_tokens=kept.tokens, kept_trained_tokens=kept.trained_tokens
+            )
+            if built:
+                seen.skips.update(built.skips)
+                seen.skips.update(shard.drops.reasons if shard.drops else {})
+                seen.notes.update(built.notes)
+                seen.counts.update(records=built.records)
+        self.seen[place] = seen
+
+    def _look_ahead(self, planned: Planned, whole: bool) -> None:
+        """Have the next window built, or else packed, while this one is read."""
+        pieces, following = [piece for block in planned.blocks for piece in block], planned.following
+        goes_on = not whole and (self.split == "train" or not following.epoch)
+        self.source.hold(pieces, partial(self.passes.first_pieces, following) if goes_on else list)
+        unstored = not self.source.growing and (self._is_packed_anew or not self.has_stored_counts)
+        if goes_on and unstored and len(planned.blocks) >= _PACKED_AHEAD and following not in self._opened:
+            future: Future[Opened] = Future()
+            self._ahead = {(os.getpid(), following): future}
+            threading.Thread(
+                target=self._open_ahead, args=(following, future), name="prebake-ahead", daemon=True
+            ).start()
+
+    def _open_ahead(self, place: Place, future: Future[Opened]) -> None:
+        try:
+            future.set_result(self._open(place))
+        except Exception as error:
+            future.set_exception(error)

@@ -1,0 +1,384 @@
+"""Go on from a saved state. Any difference from the saved run is a change, and starts a new order over the rest."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from prebake import files
+from prebake.errors import DataError, UsageError, printable
+from prebake.loading.carrying import NO_TASK, EarlierSource, carried_over, edited_tasks, matching, same_tasks, tidied
+from prebake.loading.order import Order, SourceState
+from prebake.loading.reading import Reading
+from prebake.loading.sources import Data, Gone, Source
+from prebake.loading.state import (
+    READING,
+    Run,
+    Setup,
+    read_state,
+    reading_settings,
+    source_state,
+    sources_read,
+    vocabulary,
+)
+from prebake.order.mixing import NEVER, Cursor, Mark
+from prebake.order.progress import Progress
+from prebake.order.reading import Weights
+from prebake.order.windows import Piece, Place
+from prebake.recipe.schema import RowSettings
+
+Allowed = bool | Literal["reread"]
+_NAMED_TASKS = 64  # whose files are looked up for a message
+
+
+class Resumed(NamedTuple):
+    run: Run
+    row: int  # the next to be read
+    report: str  # what has changed and where each source stands; empty if nothing has
+
+
+def resume(order: Order, saved: Mapping[str, Any], global_batch_size: int, allow_changes: Allowed) -> Resumed:
+    """The run that goes on from a saved state. Without `allow_changes`, its rows must be those of the saved run."""
+    if not (isinstance(saved, Mapping) and "step" in saved and isinstance(saved.get("order"), Mapping)):
+        raise UsageError("This is not a state of prebake's. Pass what state_dict() returned, whole.")
+    if allow_changes not in (True, False, "reread"):
+        raise UsageError(f'allow_changes cannot be {allow_changes!r}. Give True, False or "reread".')
+    setup, position = read_state(saved) if isinstance(saved.get("ledger"), str) else (None, None)
+    if setup:
+        check_split(order, setup.split)
+        _check_vocabulary(order, setup)
+    if not (setup and position) or setup.former:
+        from prebake.migrations.states import migrated
+
+        resumed, position, changes = migrated(order, saved, setup, position, allow_changes)
+    else:
+        resumed, changes = _resumed(order, setup, position.mark, allow_changes)
+    row = position.mark.row
+    if position.global_batch_size != global_batch_size:
+        changes.append(was("global_batch_size", position.global_batch_size, global_batch_size))
+    if changes and not allow_changes:
+        raise needs_allowing(changes)
+
+    again = position.again
+    if again and (resumed.quick_length or 0) > sum(again):
+        again = None  # the rows have been given more epochs
+    resumed = resumed.resized(sum(again)) if again else resumed
+    run = Run(resumed, global_batch_size, (position.step, row) if changes else position.steps_from, again)
+    if resumed.ends_before(row):
+        count = (
+            f"there are only {length:,}"
+            if (length := resumed.quick_length) and length < row
+            else "the rows end before it"
+        )
+        raise UsageError(f"Cannot resume: the state is at row {row:,}, and {count}.\nRaise epochs or num_rows.")
+    cursors = resumed.marks[-1].cursors if changes else {}
+    passes = [
+        f'"{name}" is in pass {cursors[name].within_pass().place.epoch + 1:,}'
+        for name in resumed.readings
+        if name in cursors
+    ]
+    report = "\n  ".join([f"The run changes at step {position.step:,}, row {row:,}:", *changes, *passes])
+    return Resumed(run, row, printable(report) if changes else "")
+
+
+def saved_order(data: Data, saved: Mapping[str, Any]) -> Order:
+    """The order that a state's run was given, without an end."""
+    weights: Weights
+    if isinstance(saved.get("ledger"), str):
+        setup, _ = read_state(saved)
+        settings = replace(setup.settings, stages=setup.settings.stages + setup.later_stages)
+        split, weights, names = setup.split, setup.weights, set(setup.read)
+    else:
+        from prebake.migrations.states import described
+
+        split, settings, weights, names = described(data, saved)
+    names.update(name for stage in settings.stages for name, weight in stage.weights.items() if weight)
+    sources = [source for source in data.sources if source.name in names]
+    return Order(data, sources or data.sources, weights, split, replace(settings, num_rows=NEVER - 1))
+
+
+def as_saved(order: Order, settings: RowSettings, weights: Weights) -> tuple[Order, list[str]]:
+    """The order with what it leaves open taken from a state, and each setting in which the two still differ."""
+    present = replace(order.settings, shuffle_window=order.chosen_window or settings.shuffle_window)
+    changes = [
+        was(key, getattr(settings, key), getattr(present, key))
+        for key in READING
+        if getattr(settings, key) != getattr(present, key)
+    ]
+    own = order.weights
+    # The saved numbers stay in force: weights that are equal in proportion can still be rounded differently.
+    if _same_mix(weights, own, len(order.readings)):
+        own = weights and {**dict.fromkeys(own or (), 0.0), **weights}
+    else:
+        changes.append(f"the weights were {_listed(weights)} and are now {_listed(own)}")
+    stages = list(present.stages)
+    for number, old in enumerate(settings.stages):
+        new = stages[number] if number < len(stages) else None
+        if not (new and replace(new, weights=old.weights) == old and _same_mix(old.weights, new.weights, 0)):
+            changes.append(f"stage {number + 1} had begun, and is {'not the same' if new else 'gone'}")
+            break
+        stages[number] = replace(new, weights={**dict.fromkeys(new.weights, 0.0), **old.weights})
+    return Order(
+        order.data, order.sources, own, order.split, replace(present, stages=tuple(stages)), order.small_start
+    ), changes
+
+
+def other_sources(before: list[str], now: list[str]) -> list[str]:
+    changes = [f'source "{name}" is no longer read' for name in before if name not in now]
+    changes += [f'source "{name}" is added' for name in now if name not in before]
+    if [name for name in before if name in now] != [name for name in now if name in before]:
+        changes.append("the sources are listed in another order")
+    return changes
+
+
+def changed(order: Order, row: int, states: Mapping[str, SourceState], cursors: Mapping[str, Cursor]) -> Order:
+    """A new order from this row on, with each source taken up where its cursor stands."""
+    cursors = {name: cursor.within_pass() for name, cursor in cursors.items()}
+    if not order.weights:  # a source that joins does so in the epoch that is under way
+        epoch = min((cursors[name].place.epoch for name in order.readings if name in cursors), default=0)
+        cursors = dict.fromkeys(order.readings, Cursor(Place(epoch))) | cursors
+    states = {
+        name: state if state.epoch == cursors.get(name, Cursor()).place.epoch else replace(state, progress=b"")
+        for name, state in states.items()
+    }
+    return order.resumed(states, [Mark(row, None, cursors)])
+
+
+def restarted(reading: Reading, cursor: Cursor, progress: Progress) -> tuple[SourceState, Cursor]:
+    """A source's state and cursor for a new order over what is left of the cursor's pass."""
+    epoch = cursor.place.epoch
+    state = replace(source_state(reading), epoch=epoch, progress=progress.encode() if progress else b"")
+    return state, Cursor(Place(epoch), rows_before=cursor.rows_before + cursor.offset, tokens_before=cursor.tokens)
+
+
+def check_split(order: Order, split: Any) -> None:
+    if split != order.split:
+        raise UsageError(
+            f"Cannot resume: {was('split', split, order.split)}.\nThese are other rows altogether. Use those that the "
+            "state was saved with, or start anew without the state."
+        )
+
+
+def was(key: str, former: Any, present: Any) -> str:
+    return f"{key} was {former!r} and is now {present!r}"
+
+
+def needs_allowing(changes: list[str], way_back: str = "") -> UsageError:
+    way_back = way_back or "use the data and the settings that the state was saved with"
+    way_on = "To go on with these changes, and repeat or lose no token, pass allow_changes=True."
+    return UsageError(printable(f"Cannot resume: {'; '.join(changes)}.\nTo go on as before, {way_back}. {way_on}"))
+
+
+def needs_earlier_version(order: Order, name: str) -> UsageError:
+    return UsageError(
+        printable(
+            f'Cannot resume: the data is not the same. Source "{name}" has changed, and only the version that the '
+            f"state was saved on can tell what was read. {files.display(order.folder.url)} does not have that.\n"
+            'Prepare that version there first, and then the present one. Or pass allow_changes="reread", to read '
+            "again the part of this pass that is in doubt."
+        )
+    )
+
+
+def _resumed(given: Order, setup: Setup, mark: Mark, allowed: Allowed) -> tuple[Order, list[str]]:
+    order, changes = as_saved(given, setup.settings, setup.weights)
+    order.small_start = setup.small_start
+    names = _names(order, setup)
+    states = {names[name]: state for name, state in setup.sources.items()}
+    start, mark = (replace(m, cursors={names[n]: c for n, c in m.cursors.items()}) for m in (setup.start, mark))
+    continued = order.resumed(states, [start, mark] if mark.row > start.row else [start])
+
+    changes += other_sources([names[name] for name in setup.read], sources_read(order, len(setup.settings.stages)))
+    if not changes and mark.stage is not None and _has_unplanned_stage(order, mark):
+        changes.append("a stage that was not planned would have begun by now")
+
+    # A source that was left out for a while may have been saved with other settings than the rest of the run.
+    shared = [name for name in order.readings if name in states]
+    repacked = {name for name in shared if states[name].settings != reading_settings(order.settings)}
+    continued.expect(
+        {name: mark.cursors[name].place for name in shared if name in mark.cursors and name not in repacked}
+    )
+    edited = [
+        name
+        for name in shared
+        if not _has_same_data(continued, order.readings[name].source, states[name], mark.cursors.get(name, Cursor()))
+    ]
+    earlier = {name: _earlier(order, name, states[name]) for name in edited}
+    changes += [_difference(earlier[name], order.readings[name].source) for name in edited]
+    if repacked and not changes:
+        changes.append(f'source "{min(repacked)}" was last read with other settings')
+    if not changes:
+        return continued, []
+    if not allowed:
+        kept = {old.kept.version for old in earlier.values() if old and old.kept and old.kept.totals}
+        where = f"read prebake.open({files.display(order.folder.url)!r}, version={min(kept)!r})" if kept else ""
+        raise needs_allowing(changes, where and f"{where} with the settings of the state")
+
+    order.small_start = given.small_start
+    vars(order).pop("readings")
+    cursors = dict(mark.cursors)
+    for name in {*edited, *repacked}:
+        reading, cursor = order.readings[name], cursors.get(name, Cursor()).within_pass()
+        old = earlier.get(name, reading.source)
+        if order.weights and old and name in edited and _is_between_passes(states[name], cursor):
+            # What was added comes before the old documents come again.
+            everything = Progress(np.ones(len(old.column("splits")), np.bool_)).encode()
+            cursor = replace(cursor, place=Place(cursor.place.epoch - 1), window=None)
+            states[name] = replace(states[name], epoch=cursor.place.epoch, progress=everything)
+        progress = _progress(order, old, reading, states[name], cursor, allowed == "reread")
+        states[name], cursors[name] = restarted(reading, cursor, progress)
+    return changed(order, mark.row, states, cursors), changes
+
+
+def _progress(
+    order: Order, old: Source | None, new: Reading, state: SourceState, cursor: Cursor, reread: bool
+) -> Progress:
+    """What the pass of a cursor has read, as tasks and tokens of the present source."""
+    nothing = Progress.none(len(new.source.column("splits")))
+    if not _has_begun(state, cursor):
+        return nothing
+    try:
+        if not old:
+            raise Gone
+        reading = _as_read(old, order, state)
+        try:
+            progress = reading.progress_at(cursor)
+        except (Gone, DataError):  # the window is not to be had as it was
+            if not reread:
+                raise Gone from None
+            progress = reading.passes.before(cursor.place)
+        if old is not new.source:
+            progress = carried_over(progress, old, new.source, order.split, reread)
+    except Gone:
+        if reread:
+            return nothing
+        raise needs_earlier_version(order, new.source.name) from None
+    return tidied(progress, new.source, order.split)
+
+
+def _has_begun(state: SourceState, cursor: Cursor) -> bool:
+    """Whether the pass of a cursor has read anything."""
+    return bool(cursor.offset or cursor.place.window or (state.progress and state.epoch == cursor.place.epoch))
+
+
+def _is_between_passes(state: SourceState, cursor: Cursor) -> bool:
+    return cursor.place.epoch > 0 and not _has_begun(state, cursor)
+
+
+def _has_same_data(order: Order, source: Source, state: SourceState, cursor: Cursor) -> bool:
+    ours, theirs, reading = source.fingerprint, state.fingerprint, _as_read(source, order, state)
+    if ours.content and theirs.content:
+        if ours.content != theirs.content or ours.shape == theirs.shape:
+            return ours.content == theirs.content
+        # The same documents from files of other sizes come in the same order if one window holds them all.
+        if not (cursor.window and cursor.window.whole):
+            return False
+    elif (ours.shape, ours.plan) != (theirs.shape, theirs.plan):
+        return False
+    elif source.version != state.version and (old := _earlier(order, source.name, state)) and old.kept:
+        edited = edited_tasks(reading.passes.before(cursor.place), old, source)
+        if next(edited, None) is not None:
+            return False
+    return not cursor.window or reading.open(cursor.place).counted.checksum == cursor.window.checksum
+
+
+def _as_read(source: Source, order: Order, state: SourceState) -> Reading:
+    """A source as a state's run read it. It is the order's own reading, with its open windows, if that is the same."""
+    own = order.readings[source.name]
+    how = own.sizes, own.key, own.epoch, own.progress, reading_settings(own.settings)
+    if own.source is source and how == (state.sizes, state.key, state.epoch, state.progress, state.settings):
+        return own
+    reading = Reading(
+        source, order.split, RowSettings(**state.settings), state.sizes, state.epoch, state.progress, own.sampled
+    )
+    reading.key = state.key
+    return reading
+
+
+def _names(order: Order, setup: Setup) -> dict[str, str]:
+    """The present name of each saved source. One that has none may have been renamed, as when a second joins it."""
+    names = {name: name for name in setup.sources}
+    present = {source.name for source in order.data.sources}
+    unknown = [reading.source for name, reading in order.readings.items() if name not in names]
+    for name in (name for name in setup.read if name not in present):
+        state = setup.sources[name]
+        same = [source for source in unknown if source.fingerprint.plan == state.fingerprint.plan]
+        for source in same or unknown:
+            with suppress(Gone):
+                if same or (same_tasks(EarlierSource(order.data, source, state), source) != NO_TASK).any():
+                    names[name] = source.name
+                    unknown.remove(source)
+                    break
+    return names
+
+
+def _earlier(order: Order, name: str, state: SourceState) -> EarlierSource | None:
+    with suppress(Gone):
+        return EarlierSource(order.data, order.readings[name].source, state)
+    return None
+
+
+def _difference(old: EarlierSource | None, new: Source) -> str:
+    """How a source has changed, with the files concerned as far as they can be told without building anything."""
+    told = f'the data is not the same: source "{new.name}"'
+    if not (old and old.kept and old.kept.totals and new.totals):
+        return f"{told} has other files, settings or documents"
+    lost = np.flatnonzero(same_tasks(old, new) == NO_TASK)
+    fresh = np.flatnonzero(matching(new.column("contents"), old.column("contents")) == NO_TASK)
+    before, after = set(_files(old.kept, lost)), set(_files(new, fresh))
+    kinds = {"has gained": after - before, "has lost": before - after}
+    said = [f"{words} {_some(named)}" for words, named in kinds.items() if named]
+    return f"{told} {' and '.join(said) or f'has other documents in {_some(after)}'}"
+
+
+def _files(source: Source, tasks: Any) -> Iterator[str]:
+    for units in source.units(list(map(Piece, tasks[:_NAMED_TASKS].tolist()))):
+        yield from (place.url for unit in units if unit for place in unit.origins.sections())
+
+
+def _some(urls: set[str]) -> str:
+    named = sorted(url.rpartition("/")[2] for url in urls)
+    return ", ".join(named[:3]) + f" and {len(named) - 3:,} more" * (len(named) > 3) or "its files"
+
+
+def _has_unplanned_stage(order: Order, mark: Mark) -> bool:
+    """Whether a stage after the mark's own begins before its row."""
+    tokens = sum(cursor.tokens for cursor in mark.cursors.values())
+    row = max((c.window.tokens // c.window.rows + 1 for c in mark.cursors.values() if c.window), default=0)
+    later = order.settings.stages[mark.stage :]
+    return any(mark.row > (stage.from_row or 0) and tokens - row >= (stage.from_tokens or -row) for stage in later)
+
+
+def _check_vocabulary(order: Order, setup: Setup) -> None:
+    saved, entry = setup.vocabulary, order.tokenizer
+    if (
+        saved.file != entry.files.get("tokenizer.json", "")
+        and saved.digest != vocabulary(order.folder.url, entry, saved.size).digest
+    ):
+        raise other_vocabulary(saved.name, entry.name)
+
+
+def other_vocabulary(former: str, present: str) -> UsageError:
+    named = f" (it was {former} and is now {present})" * (former != present)
+    return UsageError(
+        printable(
+            f"Cannot resume: the tokenizer is another{named}, so its ids mean other text.\n"
+            "Use the tokenizer that the state was saved with, or start anew without the state."
+        )
+    )
+
+
+def _same_mix(former: Weights, present: Weights, sources: int) -> bool:
+    """Whether weights are equal in proportion. One source alone is the same with a weight and without."""
+    old, new = ({name: weight for name, weight in (mix or {}).items() if weight} for mix in (former, present))
+    if not (old and new):
+        return not (old or new) or (len(old) + len(new) == 1 and sources == 1)
+    ratio = max(new.values()) / max(old.values())
+    return old.keys() == new.keys() and all(math.isclose(old[name] * ratio, new[name], rel_tol=1e-12) for name in old)
+
+
+def _listed(weights: Weights) -> str:
+    return ", ".join(f"{name} {weight:.12g}" for name, weight in weights.items()) if weights else "none"

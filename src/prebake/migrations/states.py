@@ -1,0 +1,211 @@
+"""Go on from a state of release 1 or 2.
+
+A plain state of a prepared dataset keeps its order. Any other is told what it had read, and goes on as after a change.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from prebake.errors import UsageError
+from prebake.loading.carrying import EarlierSource, carried_over, tidied
+from prebake.loading.order import Order
+from prebake.loading.resuming import (
+    Allowed,
+    as_saved,
+    changed,
+    check_split,
+    needs_allowing,
+    needs_earlier_version,
+    other_sources,
+    other_vocabulary,
+    restarted,
+)
+from prebake.loading.sources import Data, Gone, Source, StoredSource
+from prebake.loading.state import Position, Setup, sources_read, vocabulary
+from prebake.messages import BAD_RECORD
+from prebake.migrations.order import FormerOrder
+from prebake.migrations.replay import Replay, Versions, has_same_documents
+from prebake.migrations.saved import Start, State, read_old_state
+from prebake.migrations.streams import StreamReplay
+from prebake.order.mixing import Cursor, Mark
+from prebake.order.progress import Progress
+from prebake.order.reading import Weights
+from prebake.order.windows import Place
+from prebake.recipe.schema import RowSettings, Split
+from prebake.store.index import stored_sizes
+from prebake.store.versions import read_version
+
+Read = dict[str, tuple[int, Progress]]  # by source: its pass, and what that has read
+_UNMATCHED = "the data had bad records or has changed, so it cannot be matched with that of the state"
+
+
+def migrated(
+    given: Order, saved: Mapping[str, Any], setup: Setup | None, position: Position | None, allowed: Allowed
+) -> tuple[Order, Position, list[str]]:
+    """The order to go on in, where, and what has changed. A state with a `setup` is a later one of such a run."""
+    if setup and position:
+        order, changes = as_saved(given, setup.settings, setup.weights)
+        return _prepared(order, changes, None, setup, position.mark.row, allowed), position, changes
+    state = read_old_state(saved)
+    check_split(given, state.order.get("split"))
+    settings, streamed = state.settings, isinstance(state.ledger, list)
+    if streamed and not (settings.shuffle_window or given.chosen_window):
+        settings = replace(settings, shuffle_window=given.settings.shuffle_window)  # the one that fits the cache
+    order, changes = as_saved(given, settings, state.weights)
+    order = (
+        _streamed(order, changes, state, allowed)
+        if streamed
+        else _prepared(order, changes, state, None, state.rows, allowed)
+    )
+    steps: dict[str, Any] = {
+        "step": state.step,
+        "global_batch_size": state.global_batch_size,
+        "steps_from": state.steps_from,
+    }
+    return order, Position(**steps, mark=Mark(state.rows)), changes
+
+
+def described(data: Data, saved: Mapping[str, Any]) -> tuple[Split, RowSettings, Weights, set[str]]:
+    """The split, the settings, the weights and the sources of an old state's run."""
+    state = read_old_state(saved)
+    names = {source.name for source in data.sources if not state.weights or state.weights.get(source.name)}
+    return state.order["split"], state.settings, state.weights, names
+
+
+def _prepared(
+    order: Order, changes: list[str], state: State | None, setup: Setup | None, row: int, allowed: Allowed
+) -> Order:
+    if order.growing:
+        raise UsageError(
+            "Cannot resume: this run keeps the order of an earlier release, which only a finished dataset has.\n"
+            "Read its rows with prebake.prepare or prebake.open."
+        )
+    saved, versions, present = state or setup, Versions(order), {source.name: source for source in order.data.sources}
+    assert saved
+    weights, settings, start = saved.weights, saved.settings, state.start if state else Start()
+    try:
+        sources = _sources_of(order, versions, state, changes) if state else _sources_now(order, setup)
+    except Gone:
+        if allowed != "reread":
+            raise needs_earlier_version(order, order.sources[0].name) from None
+        changes.append("the data is not the same")
+        return _going_on(order, row, 0, {})
+    _check_vocabulary(order, sources[0])
+    same = {old.name for old in sources if old.name in present and has_same_documents(old, present[old.name])}
+    trained = [old.name for old in sources if old.totals[order.split].kept.documents]
+    changes += other_sources(trained, sources_read(order, len(settings.stages)))
+    changes += [
+        f'the data is not the same: source "{n}" has other documents' for n in trained if n in present and n not in same
+    ]
+
+    def sizes(source: StoredSource) -> Sequence[int]:
+        return setup.former["sizes"].get(source.name, ()) if setup else versions.sizes(source)
+
+    if not changes and not start.cursors:
+        kept = FormerOrder(order.data, order.sources, order.weights, order.split, order.settings)
+        stored = [source for source in order.sources if isinstance(source, StoredSource) and settings.shuffle_window]
+        known = {source.name: source for source in sources}
+        kept.former = {
+            "sizes": {s.name: sizes(known[s.name]) if s.name in known else versions.sizes(s) for s in stored}
+        }
+        if kept.mark_at(row).stage == len(settings.stages):
+            return kept
+        changes.append("a stage that was not planned would have begun by now")
+    if changes and not allowed:
+        earlier = {old.version for old in sources} - {order.sources[0].version}
+        where = (
+            f"read prebake.open({order.folder.url!r}, version={min(earlier)!r}) with the settings of the state"
+            if earlier
+            else ""
+        )
+        raise needs_allowing(changes, where)
+
+    replay, read = Replay(order, versions, sources, weights, settings, start, row, sizes), {}
+    for name in (name for name in replay.names() if name in present):
+        try:
+            old, epoch, progress = replay.read(name)
+            progress = tidied(progress, old, order.split)
+            read[name] = (
+                epoch,
+                progress if old is present[name] else carried_over(progress, old, present[name], order.split, False),
+            )
+        except Gone:
+            if allowed != "reread" and name in order.readings:
+                raise needs_earlier_version(order, name) from None
+    return _going_on(order, row, replay.tokens, read)
+
+
+def _sources_of(order: Order, versions: Versions, state: State, changes: list[str]) -> list[StoredSource]:
+    mixes = [state.weights or {}, *(stage.weights for stage in state.settings.stages)]
+    names = {name for mix in mixes for name, weight in mix.items() if weight} if state.weights else None
+    with suppress(Gone):
+        return versions.find(state.order.get("data"), names)
+    # Release 2 hashed the words for bad records with their shards.
+    sources = [s for s in (order.data.sources if names else order.sources) if isinstance(s, StoredSource)]
+    sources = [source for source in sources if not names or source.name in names]
+    if not any(BAD_RECORD in source.entry.skips for source in sources):
+        raise Gone
+    changes.append(_UNMATCHED)
+    return sources
+
+
+def _sources_now(order: Order, setup: Setup | None) -> list[StoredSource]:
+    assert setup
+    found, present = [], {source.name: source for source in order.data.sources}
+    for name in setup.read:
+        source: Source | None = present.get(name)
+        if not source or source.fingerprint.content != setup.sources[name].fingerprint.content:
+            source = EarlierSource(order.data, source or order.sources[0], setup.sources[name]).kept
+        if not isinstance(source, StoredSource):
+            raise Gone
+        found.append(source)
+    return found
+
+
+def _streamed(order: Order, changes: list[str], state: State, allowed: Allowed) -> Order:
+    present = {source.name: source for source in order.data.sources if stored_sizes(source, "train").any()}
+    trained = (
+        [name for name, _ in state.sources] if state.sources else [n for n in state.weights or present if n in present]
+    )
+    mixes = [state.weights, *(stage.weights for stage in state.settings.stages)]
+    before = [name for name in trained if any(not weights or weights.get(name) for weights in mixes)]
+    changes += other_sources(before, sources_read(order, len(state.settings.stages)))
+    if changes and not allowed:
+        raise needs_allowing(changes)
+    replay, read = StreamReplay(state, trained or list(present)), Read()
+    for group, names in enumerate(replay.groups):
+        if not any(name in order.readings for name in names) and not set(names) <= present.keys():
+            continue
+        try:
+            if not set(names) <= present.keys():
+                raise Gone
+            epoch, progress, sure = replay.read(group, [present[name] for name in names])
+        except Gone:
+            if allowed != "reread":
+                raise needs_earlier_version(order, names[0]) from None
+            changes.append("the data is not the same")
+            continue
+        changes += [] if sure else [_UNMATCHED]
+        read |= {name: (epoch, tidied(own, present[name], "train")) for name, own in zip(names, progress, strict=True)}
+    return _going_on(order, state.rows, replay.tokens, read)
+
+
+def _going_on(order: Order, row: int, tokens: int, read: Read) -> Order:
+    states, cursors = {}, {}
+    for source in (source for source in order.data.sources if source.name in read):
+        (epoch, progress), reading = read[source.name], order.readings.get(source.name) or order.reading_of(source)
+        states[source.name], cursors[source.name] = restarted(
+            reading, Cursor(Place(epoch), tokens_before=tokens), progress
+        )
+        tokens = 0  # stages go by the sum
+    return changed(order, row, states, cursors)
+
+
+def _check_vocabulary(order: Order, old: StoredSource) -> None:
+    if old.version != order.sources[0].version:
+        url, former = order.folder.url, read_version(order.folder.url, old.version).tokenizer
+        if vocabulary(url, former).digest != vocabulary(url, order.tokenizer, former.vocab_size).digest:
+            raise other_vocabulary(former.name, order.tokenizer.name)

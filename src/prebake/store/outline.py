@@ -1,0 +1,98 @@
+"""The index of a build that is under way: an outline of its tasks, and a receipt for each that is built."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from prebake import files
+from prebake.identity import checksum_of
+from prebake.places import Place
+from prebake.store.folder import WORK, Folder
+from prebake.store.manifest import TokenizerEntry
+from prebake.store.sealed import read_sealed
+from prebake.store.shard import Shard
+
+RECEIPTS = f"{WORK}/receipts"
+OUTLINES = f"{WORK}/outlines"
+
+
+class BuiltUnit(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What became of a unit."""
+
+    shard: Shard
+    size: int  # bytes of records
+    progress: int  # stored bytes
+    lines: int  # counted only where the unit could be a byte range of a file
+    skips: dict[str, int] = {}
+    notes: dict[str, int] = {}
+    places: tuple[Place, ...] = ()  # of its sections, without credentials
+    records: int = 0  # good and bad; one may give several documents or skips
+    engine: str = ""
+    disagreed: bool = False  # the fast engine was caught giving other ids than the reference
+    reused: bool = True  # False only for the run that has just written the shard
+
+
+class Receipt(msgspec.Struct, frozen=True, gc=False):
+    """What became of a task. Its name leaves out its files' inodes, which some mounts number anew on each machine.
+
+    Until a long task is finished, each of its units has a receipt of its own, and an empty one marks its end.
+    """
+
+    units: list[BuiltUnit]
+    extent: int  # as `readers.extent` gives it, which a follower cannot ask
+    host: str
+    stamps: str  # stands for the whole stamps, which count on that host
+
+
+class SourceOutline(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    kind: str
+    fine_tuning: bool
+    first_task: int  # among those of all sources
+    # For each task. The first three are those of a `Listing`.
+    sizes: list[int]
+    splits: list[int]
+    keys: list[int]
+    receipts: list[str]
+
+
+class Outline(msgspec.Struct, frozen=True, kw_only=True):
+    """What a build writes before it starts: enough to read its receipts, without the raw data."""
+
+    recipe: dict[str, Any]  # as in a manifest
+    tokenizer: TokenizerEntry
+    test_sets: str  # stands for their items
+    sources: list[SourceOutline]
+
+
+def outline_path(version: str) -> str:
+    return f"{OUTLINES}/{version}.json"
+
+
+def read_outline(folder: Folder, version: str) -> Outline | None:
+    """The outline of this version, which is its checksum. None if it is missing or damaged."""
+    with suppress(FileNotFoundError, msgspec.DecodeError):
+        if checksum_of(data := files.read(folder.join(outline_path(version)))) == version:
+            return msgspec.json.decode(data, type=Outline)
+    from prebake.migrations.manifests import upgraded_outline
+
+    return upgraded_outline(folder, version)
+
+
+def receipt_path(name: str, unit: int | None = None) -> str:
+    return f"{RECEIPTS}/{name}{'' if unit is None else f'-{unit}'}.json"
+
+
+def read_units(folder: Folder, name: str, first: int = 0, stop: int | None = None) -> Receipt | None:
+    """A receipt for these units of a task, if all are built. It lists fewer only where the task ends."""
+    if whole := read_sealed(folder.join(receipt_path(name)), Receipt):
+        return msgspec.structs.replace(whole, units=whole.units[first:stop])
+    units: list[BuiltUnit] = []
+    for number in range(first, stop or 0):
+        if not (one := read_sealed(folder.join(receipt_path(name, number)), Receipt)):
+            break
+        units += one.units
+        if not one.units or number + 1 == stop:
+            return msgspec.structs.replace(one, units=units)
+    return None

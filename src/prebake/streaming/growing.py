@@ -1,0 +1,56 @@
+"""A source whose shards are still being built, by a stream's own builder or by the machines that a follower follows."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+
+from prebake import files
+from prebake.builder.skips import check_bad_records, count_records, reject_lines, total
+from prebake.errors import printable
+from prebake.loading.sources import OutlinedSource, Unit
+from prebake.messages import BAD_RECORD, STATISTICS, advice_on
+from prebake.recipe.schema import Recipe
+from prebake.runtime.rank import is_first_rank
+from prebake.store.folder import REJECTS, Folder
+from prebake.store.outline import Outline, SourceOutline
+
+
+class GrowingSource(OutlinedSource):
+    """Tells of what did not become rows as it comes, and lists bad records in the folder `notes`."""
+
+    growing = True
+
+    def __init__(
+        self, folder: Folder, outline: Outline, source: SourceOutline, version: str, recipe: Recipe, notes: str
+    ) -> None:
+        super().__init__(folder, outline, source, version)
+        self._settings = next(each for each in recipe.sources if each.name == source.name)
+        self._most_bad, self._notes = recipe.max_bad_records, notes
+        self._counted: set[tuple[int, int]] = set()
+        self._records: Counter[str] = Counter()
+        self._told: set[str] = set()
+
+    def tell(self, units: Mapping[tuple[int, int], Unit], counts: Counter[str], ends_pass: bool) -> None:
+        new = {number: unit.built for number, unit in units.items() if unit.built and number not in self._counted}
+        built = list(new.values())
+        self._counted.update(new)
+        self._records += count_records(built)
+        skips = total([*(unit.skips for unit in built), *(u.shard.drops.reasons for u in built if u.shard.drops)])
+        if is_first_rank():
+            notes = (code for code in total(unit.notes for unit in built) if code not in STATISTICS)
+            lost = [key.replace("_", " ") for key in ("cut_documents", "dropped_documents") if counts[key]]
+            for reason in (*skips, *notes, *lost):
+                advice = "Raise seq_len to keep them whole." if reason in lost else advice_on(reason)
+                counted = f'Source "{self.name}" has records counted as "{reason}"; rows.info() keeps the counts.'
+                self._warn(f"{counted} {advice}".rstrip())
+            for (task, number), unit in new.items():
+                if BAD_RECORD in unit.skips:
+                    path = files.join(self._notes, f"{self.outline.first_task + task}-{number}-{REJECTS}")
+                    files.write(path, reject_lines(self.folder, self.name, [unit], None))
+                    self._warn(f"Bad records are listed in {files.display(self._notes)}.")
+        check_bad_records(self._settings, self._records, self._most_bad, self._notes)
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self._told:
+            self._told.add(warning)
+            logging.getLogger("prebake").warning("%s", printable(warning))

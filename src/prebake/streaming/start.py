@@ -1,0 +1,129 @@
+"""From a recipe to a stream. Nothing is tokenized until a row is read."""
+
+import logging
+
+from msgspec.structs import replace
+
+from prebake import files, identity
+from prebake.builder.executors import check_executor
+from prebake.builder.inputs import find_inputs
+from prebake.builder.outline import outline_of
+from prebake.builder.output import reserve
+from prebake.builder.plan import announce, make_plan
+from prebake.builder.publish import holds_another_recipe, store_tokenizer
+from prebake.builder.screening import announce_test_sets
+from prebake.errors import UsageError
+from prebake.loading.order import Order, checked_split, weighted_sources
+from prebake.loading.sources import Data
+from prebake.order.windows import DEFAULT_WINDOW
+from prebake.recipe.schema import Recipe, Split
+from prebake.recipe.values import check_stages, format_size
+from prebake.runtime.rank import is_first_rank
+from prebake.store.folder import WORK, Folder
+from prebake.store.index import stored_sizes
+from prebake.store.outline import outline_path
+from prebake.streaming.listing import SharedListing
+from prebake.streaming.source import Stream, StreamedSource
+
+_WINDOWS_IN_CACHE = 3  # the one that is read, the next, and room for readers that are behind
+
+
+def start_stream(recipe: Recipe, cache: str, split: Split, limit: int | None, workers: int | None) -> Order:
+    """The order of a recipe's rows, which are built in `cache` as they are read. It holds at most `limit` bytes."""
+    check_executor("local", workers)
+    checked_split(split)
+    refuse_unstreamable(recipe)
+    if files.is_remote(cache):
+        raise UsageError(
+            f"A stream's cache must be a folder on a mounted disk, not {files.display(cache)}.\n"
+            "Name such a folder. To keep the tokens in a bucket, run prebake prepare into it and use prebake.follow."
+        )
+    with SharedListing(cache, recipe, split) as listing:
+        inputs = find_inputs(recipe, output=cache)
+        reserve(cache)
+        if (agreed := listing.agree(inputs.files)) != inputs.files:
+            inputs = find_inputs(recipe, agreed, output=cache)
+        plan = make_plan(inputs)
+        stream = Stream(cache, inputs, plan, workers, limit, listing.left_out)
+        listing.keep_for(stream)
+
+    outline, folder = outline_of(cache, plan), Folder(cache)
+    version = identity.checksum_of(encoded := identity.canonical(outline))
+    sources = [
+        StreamedSource(folder, outline, each, version, recipe, folder.join(WORK, "streams", version))
+        for each in outline.sources
+    ]
+    for source in sources:
+        source.stream = stream
+    data = Data(folder, outline.tokenizer.used_by(outline.recipe), sources)
+    if split == "train" and limit is not None:
+        room = limit - sum(map(len, plan.settings.tokenizer.files.values()))
+        fitting = max(room // _WINDOWS_IN_CACHE, recipe.unit_size)
+        window = recipe.rows.shuffle_window or (fitting if fitting < DEFAULT_WINDOW else None)
+        order = growing_order(data, replace(recipe, rows=replace(recipe.rows, shuffle_window=window)), split)
+        order.chosen_window = recipe.rows.shuffle_window
+        _check_limit(order, limit, room)
+    else:
+        order = growing_order(data, recipe, split)
+
+    store_tokenizer(cache, plan.settings.tokenizer)
+    if not files.exists(path := folder.join(outline_path(version))):  # a later change of the files needs it
+        files.write(path, [encoded])
+    if split == "train" and is_first_rank():
+        announce(inputs, plan)
+        announce_test_sets(plan.settings.screen, None)
+        if holds_another_recipe(cache, plan.settings):
+            logging.getLogger("prebake").warning(
+                f"{files.display(cache)} holds the finished dataset of another recipe. This stream leaves it in place, "
+                "so prebake.open will still give that one. To replace it, run prebake prepare."
+            )
+    return order
+
+
+def growing_order(data: Data, recipe: Recipe, split: Split) -> Order:
+    """The order of a recipe's rows, whoever builds them."""
+    weights = {source.name: source.weight for source in recipe.sources if source.weight is not None} or None
+    check_stages(recipe.rows.stages, [source.name for source in data.sources], "row settings")
+    if split == "validation":
+        if not any(source.validation for source in recipe.sources):
+            raise UsageError("This recipe holds nothing out. Give it a share such as validation: 0.01.")
+        return Order(data, data.sources, None, "train", recipe.rows).held_out(recipe.rows.num_rows)
+    trained = {source.name for source in data.sources if stored_sizes(source, "train").any()}
+    mixes = [weights or dict.fromkeys(trained, 1), *(stage.weights for stage in recipe.rows.stages)]
+    if not all(any(mix.get(name) for name in trained) for mix in mixes):
+        raise UsageError("No source of this recipe has a share to train on. Check its weights and its validation.")
+    return Order(data, weighted_sources(data, weights, recipe.rows), weights, split, recipe.rows, small_start=True)
+
+
+def refuse_unstreamable(recipe: Recipe) -> None:
+    if borrowing := next((source for source in recipe.sources if source.prepared), None):
+        raise UsageError(
+            f'Source "{borrowing.name}" is a prepared dataset, which a stream cannot take.\n'
+            "Prepare this recipe, which tokenizes only its other sources, and open the result."
+        )
+    if recipe.dedupe:
+        raise UsageError(
+            "A stream or a follower cannot deduplicate across the corpus: it reads its first rows before the rest "
+            "exists.\nPrepare this recipe and open the result, or leave out dedupe. decontaminate works in both."
+        )
+
+
+def _check_limit(order: Order, limit: int, room: int) -> None:
+    """Refuse now what would fail hours later. A shard is about as large as its input; the builder checks exactly."""
+    one = following = least = 0  # a window of every source, the largest that comes after one, and the smallest of all
+    for reading in order.readings.values():
+        whole = int(stored_sizes(reading.source, "train").sum())
+        window = min(whole, max(reading.sizes.window, reading.sizes.unit))
+        one, following, least = one + window, max(following, min(window, whole - window)), least + reading.sizes.unit
+    if room < one + following:
+        way_out = f"Raise cache_limit to {format_size(limit - room + _WINDOWS_IN_CACHE * max(one, 100_000))}"
+        if (fitting := room / _WINDOWS_IN_CACHE) >= least:
+            way_out += f", or lower shuffle_window to {format_size(fitting)}"
+        elif least < one:
+            smallest = format_size(limit - room + _WINDOWS_IN_CACHE * least)
+            way_out += f", or to {smallest} with a shuffle_window of {format_size(least)}"
+        window = order.settings.shuffle_window or DEFAULT_WINDOW
+        raise UsageError(
+            f"cache_limit is {format_size(limit)}, too small for a shuffle_window of {format_size(window)}: the cache "
+            f"must hold the tokenizer, the window being read and the next.\n{way_out}."
+        )
