@@ -10,6 +10,7 @@ import resource
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -23,13 +24,15 @@ from prebake.builder.inputs import find_inputs
 from prebake.builder.parts import Part, share_of
 from prebake.builder.plan import make_plan
 from prebake.builder.queue import finished
-from prebake.builder.receipts import RECEIPTS, BuiltUnit, Receipt
 from prebake.identity import key_of
 from prebake.places import Place
-from prebake.store import pages as layout
-from prebake.store.manifest import Page
+from prebake.store.folder import LAYOUTS
+from prebake.store.index import StoredBlock
+from prebake.store.outline import RECEIPTS, BuiltUnit, Receipt, receipt_path
+from prebake.store.pages import block_key, write_page
 from prebake.store.sealed import seal
 from prebake.store.shard import CompanionEntry, Counts, Shard, shard_path
+from prebake.store.tensors import Stored
 
 UNIT = 4 * 2**20
 UNITS_PER_FILE = 50
@@ -73,26 +76,25 @@ class MadeUpWorkers:
         span = task.ranges[0]
         places = (Place(span.file.url, "line", None, span.start, span.start),)
         built = [BuiltUnit(shard, task.size, task.size, 1000, places=places)]
-        (self.out / RECEIPTS / self.builder.receipts.name(task)).write_bytes(seal(Receipt(built, task.size, "", "")))
+        (self.out / receipt_path(self.builder.receipts.name(task))).write_bytes(seal(Receipt(built, task.size, "", "")))
         return built
 
-    def on_folder(self, _count_batch, first, shards, share):
+    def on_folder(self, function, *arguments):
+        return self._page(*arguments) if function is write_page else self._census(*arguments)
+
+    def _census(self, first, shards, share):
         """A batch without repeats, and its share of the sampled hashes."""
         hashes = np.random.default_rng(first).integers(0, 2**62, int(1000 * len(shards) * share))
         ones, none = np.ones_like(hashes), np.zeros((0, 3), np.int64)
         return (none, none), np.stack((hashes, ones, ones * first * 2**32, -ones))
 
-    def pack_page(self, _source, shards, split, rows):
-        count = len(shards)
-        path = layout.page_path(shards, split, rows, False)
-        sparse(self.out / path, 30_000 * count)
-        counts = {
-            "shards": count,
-            "documents": 1000 * count,
-            "tokens": TOKENS * count,
-            "trained_tokens": TOKENS * count,
-        }
-        return Page(path, 30_000 * count, key_of(path)[:16], (TOKENS // rows.seq_len + 1,) * count, counts)
+    def _page(self, packer, blocks):
+        keys, rows = list(map(block_key, blocks)), TOKENS // packer.settings.seq_len + 1
+        page = Stored(f"{LAYOUTS}/{key_of(keys)}.rows", 30_000 * len(blocks), key_of(keys)[:16])
+        sparse(self.out / page.path, page.size)
+        counts = {"rows": rows, "documents": 1000, "tokens": TOKENS, "trained_tokens": TOKENS}
+        stored = [StoredBlock(key, page, n * rows, n, rows, TOKENS, 1000) for n, key in enumerate(keys)]
+        return stored, Counter({name: count * len(blocks) for name, count in counts.items()})
 
 
 def write_inputs(folder, units):

@@ -11,8 +11,12 @@ import numpy as np
 from measure import GPT2, options, row, table
 
 import prebake
+from prebake.order.permutation import Permutation
+from prebake.order.reading import train_sizes
+from prebake.order.windows import DEFAULT_WINDOW, Passes, Place
 
 BATCH = 256
+UNIT = 4 * 2**20
 SEEDS = range(3)
 
 
@@ -45,12 +49,36 @@ def readers(folder, out):
         data = datasets.load_dataset("json", data_files=f"{folder}/*.jsonl", split="train", streaming=True)
         return [record["text"][0] for record in data.shuffle(seed=seed, buffer_size=buffer)]
 
+    def prepared(seed):
+        return topics(prebake.prepare(folder, out, **settings).rows(seed=seed))
+
     return {
-        "Prepared dataset": lambda seed: topics(prebake.prepare(folder, out, **settings).rows(seed=seed)),
+        "A full shuffle": lambda seed: np.random.default_rng(seed).permutation(prepared(seed)),
+        "Prepared dataset": prepared,
         "Stream": lambda seed: topics(prebake.stream(folder, out, seed=seed, **settings)),
         "`datasets` streaming, buffer of 1,000 (its default)": lambda seed: peer(seed, 1000),
         "`datasets` streaming, buffer of 10,000": lambda seed: peer(seed, 10_000),
     }
+
+
+class Units:
+    """Tasks of one unit each, which is all that the order asks of them."""
+
+    def extents(self, tasks):
+        return [UNIT] * len(tasks)
+
+
+def simulated(seed, windows=10, topics=200, rows=512):
+    """The topics of a pass over so many default windows of sorted input, in prebake's order and fully shuffled."""
+    count = windows * DEFAULT_WINDOW // UNIT
+    sizes = train_sizes(UNIT, 2048, None, 1.0, count * UNIT, small_start=False)
+    passes, place, read = Passes(Units(), np.full(count, UNIT), sizes, (seed, "data")), Place(), []
+    while not place.epoch:
+        blocks, following, _ = passes.window(place, lambda pieces: [1] * len(pieces))
+        own = np.repeat([piece.task * topics // count for block in blocks for piece in block], rows)
+        read.append(own[Permutation(len(own), seed, "data", 0, place.window)(np.arange(len(own)))])
+        place = following
+    return np.concatenate(read), np.random.default_rng(seed).permutation(np.concatenate(read))
 
 
 def main():
@@ -66,6 +94,10 @@ def main():
     for name, distances in results.items():
         row(name, *(f"{value:.2f}" for value in distances))
     shutil.rmtree(scratch, ignore_errors=True)
+    table("Ten default windows in 200 sorted topics (simulated)", "Distance")
+    ours, full = np.mean([list(map(distance, simulated(seed))) for seed in SEEDS], axis=0)
+    row("Prepared dataset", f"{ours:.3f}")
+    row("A full shuffle", f"{full:.3f}")
 
 
 if __name__ == "__main__":

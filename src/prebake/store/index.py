@@ -23,7 +23,7 @@ from prebake.store.tensors import Stored, serialize
 T = TypeVar("T")
 
 SPLIT_BITS = {"train": 1, "validation": 2}
-_READ_WHOLE = 16 * 2**20  # bytes; a larger list is read where it is needed
+_READ_WHOLE = 2**17  # bytes; a larger list is read where it is needed
 _ITEMS_AT_ONCE = 4096
 
 
