@@ -72,7 +72,7 @@ class RowSettings(Settings, frozen=True, kw_only=True):
     seed: Annotated[int, about("seed of the shuffle")] = 0
     shuffle: Annotated[bool, about("shuffle the train rows")] = True
     shuffle_window: Annotated[
-        Positive | None, about("bytes shuffled together: of shards when prepared (all), of input in a stream (1GB)")
+        Positive | None, about("bytes of input whose rows are shuffled together (4GB; less under a cache_limit)")
     ] = None
     epochs: Annotated[Positive, about("passes over the data, each shuffled anew")] = 1
     num_rows: Annotated[Positive | None, about("exactly this many rows, instead of whole epochs")] = None
