@@ -156,7 +156,7 @@ def test_a_state_is_refused_for_other_data_or_settings(data, tmp_path):
         (data.rows(weights={"text": 1, "chat": 1}), 8, "weights"),
         (data.rows(), 4, "global_batch_size was 8"),
         (data.rows(num_rows=8), 8, "only 8"),
-        (make(tmp_path / "other", Made(lengths(99))).rows(), 8, "data is not the same"),
+        (make(tmp_path / "other", {"text": Made(lengths(99))}).rows(), 8, "data is not the same"),
     ]:
         with pytest.raises(prebake.UsageError, match=message):
             Loader(rows, size).load_state_dict(state)

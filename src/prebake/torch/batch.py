@@ -61,7 +61,9 @@ class BatchFormat:
             use_cache=False,
         )
         if self.boundaries:
-            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.from_numpy(offsets_of(tokens.seq_lengths)).int()
+            edges = np.zeros(len(tokens.seq_lengths) + 1, np.int32)
+            np.add.accumulate(tokens.seq_lengths, out=edges[1:])
+            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.from_numpy(edges)
             # Any upper bound will do, and one that never changes spares torch.compile another graph.
             batch["max_length_q"] = batch["max_length_k"] = self.width or int(tokens.seq_lengths.max())
         if self.seq_idx:
