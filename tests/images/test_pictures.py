@@ -3,7 +3,9 @@
 import io
 import struct
 import zlib
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
@@ -68,3 +70,21 @@ def test_an_opened_image_keeps_its_file_unless_it_may_have_changed():
     assert pictures.encode(image) == data
     image.putpixel((0, 0), (1, 2, 3))
     assert pictures.decode(pictures.encode(image)).tobytes() == ImageOps.exif_transpose(image).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "white"), [("PNG", "uint16", 65535), ("TIFF", "float32", 1), ("TIFF", "int32", 65535)]
+)
+def test_deep_images_keep_their_shades(form, dtype, white):
+    shades = np.array([[0, 51, 102], [153, 204, 255]])
+    image = Image.fromarray((shades / 255 * white).astype(dtype))
+    image.save(file := io.BytesIO(), form)
+    for data in (file.getvalue(), pictures.encode(image)):
+        assert np.asarray(pictures.decode(data).convert("RGB"))[..., 0].tolist() == shades.tolist()
+
+
+def test_a_lack_of_memory_is_not_called_damage(monkeypatch):
+    Image.new("RGB", (4, 4)).save(file := io.BytesIO(), "BMP")
+    monkeypatch.setattr(ImageFile.ImageFile, "load", Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        pictures.measure(file.getvalue())

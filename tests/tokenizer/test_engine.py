@@ -1,7 +1,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from prebake.tokenizer.engine import SMALL_INPUT, Engine, shared_engine
 from prebake.tokenizer.fast import Fast
@@ -45,3 +45,16 @@ def test_merges_of_pieces_with_spaces_are_not_joined():
     spec = load_tokenizer(TokenizerFiles("spaces", {"tokenizer.json": main.encode()}), "<end>")
     ids, _ = Fast(spec, lambda: Reference(spec), meanwhile=lambda: None).encode(["a ba "])
     assert ids.tolist() == expected(["a ba "], main) == [4, 3]
+
+
+def test_a_contraction_with_a_long_s_is_split_as_the_reference_splits_it():
+    # Llama 3's pattern, with a vocabulary whose one merge shows whether a word ends after the long s.
+    pattern = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "¿t", "<end>"]
+    library = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, [("¿", "t")]))
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+    library.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    engine = Engine(load_tokenizer(TokenizerFiles("long s", {"tokenizer.json": library.to_str().encode()}), "<end>"))
+    texts = [*sentences(200), "it'ſt"]
+    result = engine.encode(texts)
+    assert (result.ids.tolist(), result.engine) == (expected(texts, library.to_str()), "fastokens")

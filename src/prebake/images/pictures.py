@@ -4,6 +4,8 @@ import base64
 import io
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from prebake.errors import require
 
 if TYPE_CHECKING:
@@ -35,7 +37,7 @@ def measure(data: bytes) -> tuple[int, int]:
         if image.width * image.height > MOST_PIXELS:
             raise pil.DecompressionBombError
         return _upright_size(image, data)
-    except UnusableImage:
+    except (UnusableImage, MemoryError):  # a fault of the machine is no fault of the image
         raise
     except pil.DecompressionBombError:
         raise UnusableImage(f"has more than {MOST_PIXELS:,} pixels", "Scale it down") from None
@@ -63,7 +65,21 @@ def decode(data: bytes) -> "Image":
     """An image's first frame, turned as its EXIF data asks."""
     image: Image = require("PIL.Image", "vision").open(io.BytesIO(data), formats=FORMATS)
     require("PIL.ImageOps", "vision").exif_transpose(image, in_place=True)
-    return image
+    return _in_8_bits(image)
+
+
+def _in_8_bits(image: "Image") -> "Image":
+    """Converting a deeper image to RGB would clip it to white or black, so it is scaled by the range that it uses."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+    low, high = min(float(values.min()), 0.0), float(values.max())
+    usual = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535) if image.mode == "F" else (255, 65535)
+    white = next((limit for limit in usual if high <= limit), high)
+    scaled: Image = require("PIL.Image", "vision").fromarray(
+        ((values - low) * 255 / (white - low)).round().astype(np.uint8)
+    )
+    return scaled
 
 
 def is_image(data: bytes) -> bool:
@@ -80,7 +96,8 @@ def encode(image: Any) -> bytes:
         image.fp.seek(position)
         return data
     file = io.BytesIO()
-    (image if image.mode in _PNG_MODES else image.convert("RGB")).save(file, "PNG", exif=image.getexif() or None)
+    plain = image if image.mode in _PNG_MODES else _in_8_bits(image).convert("RGB")
+    plain.save(file, "PNG", exif=image.getexif() or None)
     return file.getvalue()
 
 

@@ -1,5 +1,9 @@
 """Leases between processes that share a disk."""
 
+import os
+import time
+from contextlib import suppress
+
 from prebake import files
 from prebake.files.local import explained
 
@@ -14,6 +18,7 @@ class Lease:
 
         self.path = path
         self._lease = SoftFileLease(self.path, lease_duration=LEASE_SECONDS, thread_local=False)
+        self._empty: tuple[int, float] | None = None  # the time of an empty file, and when this process first saw it
 
     def take(self) -> bool:
         """Take it if it is free, without waiting, and return whether this process now holds it."""
@@ -21,6 +26,7 @@ class Lease:
             try:
                 self._lease.acquire(blocking=False)
             except TimeoutError:
+                self._clear_if_abandoned()
                 return False
         return True
 
@@ -41,3 +47,14 @@ class Lease:
             return (self._lease.token or "?").encode() not in files.read(self.path)
         except FileNotFoundError:
             return True
+
+    def _clear_if_abandoned(self) -> None:
+        """A process that dies between making the file and writing to it leaves an empty one, which never expires."""
+        with suppress(FileNotFoundError):
+            status = os.stat(self.path)
+            if status.st_size:
+                self._empty = None
+            elif not self._empty or self._empty[0] != status.st_mtime_ns:
+                self._empty = status.st_mtime_ns, time.monotonic()
+            elif time.monotonic() - self._empty[1] > LEASE_SECONDS:
+                os.remove(self.path)

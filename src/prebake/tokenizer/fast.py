@@ -44,6 +44,8 @@ class Fast:
                 stages["added_tokens"].append({"id": ids[0], "content": digit, **flags})
 
     def encode(self, texts: Sequence[str]) -> Flat:
+        if any("'ſ" in text for text in texts):  # the engine then leaves that text to the reference
+            raise ValueError("fastokens does not take a long s for the s of a contraction")
         id_bytes, offset_bytes = self._tokenizer.encode_batch_flat(list(texts))
         ids, offsets = np.frombuffer(id_bytes, "<u4"), np.frombuffer(offset_bytes, "<i8")
         if self._stand_ins and len(places := np.flatnonzero(ids >= self._first_stand_in)):
