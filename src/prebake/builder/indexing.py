@@ -95,7 +95,7 @@ def _count(index: Index, packer: Packer, sizes: Sizes, on_workers: OnWorkers) ->
     def windows() -> Iterator[list[Shard]]:
         place = Place()
         while not place.epoch:
-            blocks, place, _ = passes.window(place, lambda pieces: [len(index.units(piece)) for piece in pieces])
+            blocks, place, *_ = passes.window(place, lambda pieces: [len(index.units(piece)) for piece in pieces])
             yield _shards(index, [piece for block in blocks for piece in block], "validation")
 
     return sum(on_workers(_counts, ((packer, shards) for shards in windows() if shards)), Counter[str]())

@@ -161,15 +161,15 @@ class Reading:
         self.source.begin_window()
         planned = self.passes.window(place, count_units)
         if self.sampled:
-            planned = planned._replace(following=Place(place.epoch + 1), share=1.0)
-        progress, ends_pass = self.passes.progress_in(place.epoch), planned.following.epoch > place.epoch
+            planned = planned._replace(following=Place(place.epoch + 1), share=1.0, whole=True)
+        progress = self.passes.progress_in(place.epoch)
         together = planned.blocks if self.split == "train" else [[piece for block in planned.blocks for piece in block]]
         blocks = [block for pieces in together if (block := self._block(pieces, found, progress)).units]
         packer = self.packer._replace(shuffle=(*self.key, place.epoch)) if self._is_packed_anew else self.packer
         window = Window(self.source, packer, blocks)
         if not progress and not any(block.stored for block in blocks):
             self._note(place, window, found, planned)
-        whole = ends_pass and not place.window and not progress and window.rows > 0
+        whole = planned.whole and window.rows > 0
         amount = window.total_tokens if self.settings.mix_by == "tokens" else window.documents
         counts = window.rows, window.total_tokens, max(amount, bool(window.rows))
         return Opened(window, planned, Counted(*counts, planned.following, planned.share, whole, window.checksum))

@@ -69,6 +69,7 @@ class Planned(NamedTuple):
     blocks: list[list[Piece]]  # in the order of the input
     following: Place  # in the next pass, if this window ends its own
     share: float  # of what was left of the pass
+    whole: bool = False  # it holds a whole pass, and so will the first window of every later one
 
 
 class Tasks(Protocol):
@@ -126,7 +127,11 @@ class Passes:
                 blocks += [block] if sum([walk.found(piece, next(counts)) for piece in block]) else []
         blocks.sort()
         if walk.has_ended():
-            return Planned(blocks, Place(place.epoch + 1), 1.0)
+            # A window that only just took its last block might not in a pass that has them in another order.
+            lone = len(blocks) == 1 and blocks[0][0].stop is None and len(self._edges) == 2
+            fits = lone or walk.has_room(self._budget(Place(place.epoch + 1)))
+            whole = fits and not place.window and not self.progress_in(place.epoch)
+            return Planned(blocks, Place(place.epoch + 1), 1.0, whole)
         following = Place(place.epoch, place.window + 1, walk.turn, walk.begun, tuple(walk.open))
         before, after = self._bytes_left(place), self._bytes_left(following)
         return Planned(blocks, following, min(max(1 - after / max(before, 1), 1e-6), 0.999))
@@ -215,13 +220,15 @@ class _Walk:
     def has_ended(self) -> bool:
         return self._next is None and not any(self.open)
 
+    def has_room(self, budget: int) -> bool:
+        return not self._size or self._size + min(self._sizes.unit, budget) // 2 < budget
+
     def plan(self, budget: int) -> list[list[Piece]]:
         """The next blocks, until the window would be full."""
         batch: list[list[Piece]] = []
         stops: dict[int, int] = {}  # for each long task, the unit before which it should end
         due: list[tuple[int, int]] = []  # those that have come that far, and wait to hear whether they did
-        half = min(self._sizes.unit, budget) // 2
-        while (not self._size or self._size + half < budget) and not self.has_ended():
+        while self.has_room(budget) and not self.has_ended():
             if due and self._slots == 1:
                 break
             if slot := self.open.popleft():
