@@ -77,7 +77,7 @@ class Build:
 
     def run(self) -> Outcome:
         """Build here, help or wait for another process that does, or find that all is done."""
-        if found := self._finished():
+        if found := self._finished() or self._finished_by_an_earlier_release():
             if found.current:
                 return _unchanged(found)
             if not can_write(self.output):
@@ -105,6 +105,12 @@ class Build:
 
     def _finished(self) -> Finished | None:
         return find_finished(self.output, self.inputs.stamp, self.inputs.tokenizer.processor)
+
+    def _finished_by_an_earlier_release(self) -> Finished | None:
+        from prebake.migrations.stamps import former_stamp
+
+        found = find_finished(self.output, former_stamp(self.inputs), self.inputs.tokenizer.processor)
+        return found and found._replace(current=False)
 
     def _done_by_another(self) -> Outcome | None:
         found = self._finished()
