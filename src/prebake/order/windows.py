@@ -238,7 +238,10 @@ class _Walk:
                 batch.append([Piece(task, first, stop)])
                 self._size += (stop - first) * self._sizes.unit
                 due += [(task, stop)] * (stop >= stops[task])
-                self.open.append(None if stop >= stops[task] else (task, stop))
+                if self._slots > 1:
+                    self.open.append(None if stop >= stops[task] else (task, stop))
+                elif stop < stops[task]:  # in the order of the input, a task is read to its end
+                    self.open.appendleft((task, stop))
             else:
                 batch += self._begin_block()
         self.open.extendleft(due)
