@@ -15,6 +15,7 @@ from tests.support import ROOT
 
 NAMES = {
     "prebake": [
+        "Batches",
         "DataError",
         "Dataset",
         "Document",
@@ -46,6 +47,10 @@ SIGNATURES = {
     "Rows.save_tokenizer": "(folder)",
     "Rows.origins": "(index)",
     "Rows.info": "(global_batch_size=None)",
+    "Batches": (
+        "(rows, global_batch_size, micro_batch_size=None, rank=None, world_size=None, *, drop_last=None, "
+        "shift_labels=False, prefetch=8)"
+    ),
     "torch.Loader": (
         "(rows, global_batch_size, micro_batch_size=None, rank=None, world_size=None, *, drop_last=None, "
         "flatten=False, prefetch=8, pin_memory=True, shift_labels=False, model=None, probe=True, mesh=None)"
@@ -71,7 +76,7 @@ FLAGS = {
     ),
     "info": "--global-batch-size --json",
     "show": (
-        "-n --source --held-out --json --row --step --random --search --dropped --global-batch-size "
+        "-n --source --held-out --json --row --step --state --random --search --dropped --global-batch-size "
         "--max-seq-length --max_seq_length --dataset-text-field "
         "--dataset_text_field --response-template --response_template --instruction-template "
         "--instruction_template"

@@ -3,8 +3,7 @@
 They take plain values, and never prebake's own source, the name of a class, or the wording of a message.
 
     tokenizer_key, transform_key, the settings  ->  settings_key  ->  source_key  +  unit_digest  ->  unit_key
-    the shards' checksums                       ->  data_fingerprint, which a state of prepared rows holds
-    settings_key, the files' names and sizes    ->  stream_fingerprint, which a state of streamed rows holds
+    settings_key, the files' names and sizes    ->  task_key, by which a saved state knows a task again
 """
 
 import json
@@ -94,11 +93,6 @@ def stated(settings: Settings) -> dict[str, Any]:
     return {name: plain(value) for name, value in values.items() if name not in ("functions", "warnings")}
 
 
-def stated_json(settings: Settings) -> msgspec.Raw:
-    """`stated` for use inside `canonical`, which would otherwise sort the settings by name."""
-    return msgspec.Raw(msgspec.json.encode(stated(settings)))
-
-
 def unsigned(value: Any) -> str:
     """JSON that stays the same when the addresses in it are signed anew."""
     if "://" not in (text := canonical(value).decode()):
@@ -175,7 +169,7 @@ def companion_key(reuse: str, digest: str, ids: Any) -> str:
 
 def inputs_stamp(recipe: Recipe, tokenizer: str, transforms: Sequence[str | None], listed: Any) -> str:
     """Equal stamps mean that nothing has changed. `listed` holds the files of each source."""
-    settings = stated_json(msgspec.structs.replace(recipe, folder=""))
+    settings = stated(msgspec.structs.replace(recipe, folder=""))
     return key_of(BUILD_VERSION, unsigned(settings), tokenizer, transforms, unsigned(listed), *recipe.warnings.values())
 
 

@@ -6,12 +6,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from prebake.streaming.follower.start import start_following
 from tokenizers import Tokenizer
 
 import prebake
 from prebake import cli
 from prebake.errors import DataError, StorageError, UsageError
-from prebake.streaming.follower.start import start_following
 from prebake.torch import Loader
 from tests.support import GPT2, ROOT, gpt2_ids, ids_of, reference, sentences, write_jsonl
 

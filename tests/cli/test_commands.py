@@ -11,8 +11,8 @@ import prebake
 from prebake import identity
 from prebake.builder.once import folder_lease
 from prebake.cli import main
-from prebake.store.manifest import encode_manifest, read_manifest
-from tests.loading.made import write_shard
+from prebake.store.manifest import read_manifest
+from tests.loading.made import replace_shard, write_shard
 from tests.support import GPT2, PREBAKE, dataset_files, gpt2_ids, ids_of, run, sentences, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
@@ -168,11 +168,10 @@ def test_retokenize_finds_a_wrong_id_under_right_checksums(out, command, monkeyp
     forged = write_shard(
         str(out), shard.path, **tensors, mask=None, train_documents=shard.train.documents, replace=True
     )
-    manifest.sources[0].shards[1] = forged
     # A build that went wrong would have named the shard by its own checksum.
     named, checksums = identity.shard_key, {forged.checksum: shard.checksum}
     monkeypatch.setattr(identity, "shard_key", lambda unit, checksum: named(unit, checksums.get(checksum, checksum)))
-    (out / "manifest.json").write_bytes(encode_manifest(manifest))
+    replace_shard(out, 1, forged)
     assert command("verify", out)[0] == 0
     status, _, said = command("verify", out, "--retokenize")
     assert status == 1
@@ -203,7 +202,7 @@ def test_clean_leaves_what_a_fresh_run_would_write_and_the_users_own(tmp_path, o
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda text: text.replace(b'"prebake_format":1', b'"prebake_format":3'), "Upgrade prebake"),
+        (lambda text: text.replace(b'"prebake_format":3', b'"prebake_format":4'), "Upgrade prebake"),
         (lambda text: text.replace(b'"end_id":50256', b'"end_id":50255'), "checksum is wrong"),
         (lambda text: text[:100], "is damaged"),
         (lambda _: b"\xff\x00", "is damaged"),

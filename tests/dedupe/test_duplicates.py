@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -98,7 +99,6 @@ def test_every_dataset_counts_its_repeats(repeating, plain, tmp_path):
     example = f"web.jsonl, line {later + 1} repeats web.jsonl, line {texts['web'].index(texts['web'][later]) + 1}"
     assert main(["report", str(plain), "-o", str(tmp_path / "report.html")]) == 0
     assert example in " ".join(info["warnings"]) and example in (tmp_path / "report.html").read_text()
-    assert json.loads((plain / "manifest.json").read_text())["prebake_format"] == 1
 
 
 def test_large_data_is_estimated_from_a_sample(repeating, plain, monkeypatch):
@@ -130,7 +130,6 @@ def test_the_first_copy_stays_and_everything_follows(repeating, plain, exact, tm
     assert main(["export", str(exact), "--to", "parquet", "-o", str(tmp_path / "export")]) == 0
     assert pq.read_table(next(tmp_path.glob("export/*.parquet")))["input_ids"].to_pylist() == expected
     assert main(["verify", str(exact), "--retokenize", "--workers", "1"]) == 0
-    assert json.loads((exact / "manifest.json").read_text())["prebake_format"] == 2
     with pytest.raises(prebake.UsageError):
         Loader(data.rows(), 2).load_state_dict(Loader(prebake.open(plain).rows(), 2).state_dict())
 
@@ -265,15 +264,17 @@ def test_a_signature_depends_on_its_document_alone(documents, block):
         assert minhash.sign(np.concatenate(documents), np.cumsum([0, *map(len, documents)])).tolist() == alone
 
 
-def test_a_run_that_turns_dedupe_on_ends_its_pass_and_then_follows_the_lists(repeating, plain, exact, capsys, caplog):
-    before = Loader(prebake.open(plain).rows(packing="none", epochs=2), 1)
-    batches = iter(before)
-    seen = [next(batches).tokens for _ in range(100)]
-    after = Loader(prebake.open(exact).rows(packing="none", epochs=2), 1)
+def test_a_run_that_turns_dedupe_on_trains_no_duplicate_from_the_next_row(repeating, plain, exact):
+    def documents(batches):
+        return Counter(tuple(batch["input_ids"][0, : batch.tokens].tolist()) for batch in batches)
+
+    before = prebake.Batches(prebake.open(plain).rows(packing="none"), 1)
+    seen, rows = documents(islice(before, 100)), prebake.open(exact).rows(packing="none")
+    after = prebake.Batches(rows, 1)
     after.load_state_dict(before.state_dict(), allow_changes=True)
-    assert "drops other documents, from the next pass on" in capsys.readouterr().err + caplog.text
-    passes = [prebake.open(out).info()["tokens"] for out in (plain, exact)]
-    assert sum(seen) + sum(batch.tokens for batch in after) == sum(passes)
+    wanted, rest = documents(prebake.Batches(rows, 1)), documents(after)
+    assert not rest - wanted and not wanted - seen - rest
+    assert rest.total() < wanted.total() - 50
 
 
 def test_pairs_are_dropped_whole_and_not_for_their_system_prompt(tmp_path):

@@ -166,7 +166,8 @@ def test_the_same_export_again_succeeds_without_writing(mixed, tmp_path, capsys,
     assert export(mixed, to, tmp_path / "out/x", *flags) == 0
     before = stamps(tmp_path / "out")
     shutil.copytree(mixed, tmp_path / "moved")
-    shutil.rmtree(tmp_path / "moved/shards")  # so nothing is read either
+    if to != "mds":  # whose rows are packed first
+        shutil.rmtree(tmp_path / "moved/shards")  # so nothing is read either
     assert export(tmp_path / "moved", to, tmp_path / "out/x", *flags) == 0
     assert "already. Nothing was written" in capsys.readouterr().out
 

@@ -34,9 +34,21 @@ def batches(rows, state=None):
     return [batch_digest(batch) for batch in loader]
 
 
-def batches_and_states(rows):
+def rest_of(rows, state, allow_changes=False):
+    """The number and a digest of the ids that come after a state, in any order and without the pad token."""
+    loader = loader_of(rows)
+    loader.load_state_dict(state, allow_changes=allow_changes)
+    ids = sorted(
+        n for batch in loader for n in batch["input_ids"].ravel().tolist() if n != order_of(rows).tokenizer.pad_id
+    )
+    return [len(ids), digest(ids)]
+
+
+def batches_and_states(rows, state=None):
     """A digest of each batch, and the state before each."""
     loader = loader_of(rows)
+    if state is not None:
+        loader.load_state_dict(state)
     digests, states = [], [loader.state_dict()]
     for batch in loader:
         digests.append(batch_digest(batch))

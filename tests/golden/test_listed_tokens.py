@@ -10,7 +10,6 @@ from itertools import islice
 import pytest
 
 import prebake
-from prebake.loading.state import disclosed
 from prebake.torch import Loader
 from tests.support import ROOT, sentences, write_jsonl
 
@@ -42,32 +41,6 @@ def recipe_of(folder, weights, ending=""):
     return {"sources": sources, **SMALL}
 
 
-def stream(recipe, cache, tokenizer):
-    return prebake.stream(recipe, cache, tokenizer=tokenizer, workers=1)
-
-
-def test_a_streams_state_resumes_and_takes_changes(tmp_path, listing):
-    recipe = recipe_of(tmp_path, {"a": 1, "b": 2})
-    before = stream(recipe, tmp_path / "before", PLAIN)
-    unbroken, state = read(before, 8)[0], read(before, 3)[1]
-    state = disclosed(state)
-    del state["sources"]  # that release saved none
-    rows = stream(recipe, tmp_path / "after", listing)
-    found, later = read(rows, 3, state)
-    assert later["order"]["data"] != state["order"]["data"]
-    assert found + read(rows, 2, later)[0] == unbroken[3:]
-
-    recipe["sources"].append(recipe_of(tmp_path, {"c": 1})["sources"][0])
-    assert read(stream(recipe, tmp_path / "after", listing), 1, state, allow_changes=True)[1]["step"] == 4
-
-
-def test_a_stream_that_spells_such_a_token_is_refused(tmp_path, listing):
-    recipe = recipe_of(tmp_path, {"a": None}, "<plan>")
-    _, state = read(stream(recipe, tmp_path / "before", PLAIN), 1)
-    with pytest.raises(prebake.DataError, match=r"(?s)other documents.*upgraded"):
-        read(stream(recipe, tmp_path / "after", listing), 1, state)
-
-
 def test_prepared_data_resumes_and_takes_new_files(tmp_path, listing):
     recipe, out = recipe_of(tmp_path, {"a": None}), tmp_path / "out"
     before = prebake.prepare(recipe, out, tokenizer=PLAIN, workers=1).rows()
@@ -78,3 +51,13 @@ def test_prepared_data_resumes_and_takes_new_files(tmp_path, listing):
 
     recipe["sources"][0]["paths"].pop()
     assert read(prebake.prepare(recipe, out, tokenizer=listing, workers=1).rows(), 3, state)[0] == unbroken[3:]
+
+
+def test_a_stream_that_spells_such_a_token_has_changed(tmp_path, listing):
+    recipe = recipe_of(tmp_path, {"a": 1, "b": 2}, "<plan>")
+    before = prebake.stream(recipe, tmp_path / "cache", tokenizer=PLAIN, workers=1)
+    state = read(before, 3)[1]
+    after = prebake.stream(recipe, tmp_path / "cache", tokenizer=listing, workers=1)
+    with pytest.raises(prebake.UsageError, match="the data is not the same"):
+        read(after, 1, state)
+    assert read(after, 1, state, allow_changes=True)[1]["step"] == 4

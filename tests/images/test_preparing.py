@@ -228,7 +228,6 @@ def test_each_image_is_stored_once_and_the_dataset_stands_alone(prepare, tmp_pat
     prepare(records, unit_size="64kB")
     assert len(list((tmp_path / "out/shards").iterdir())) > 3
     assert [path.read_bytes() for path in (tmp_path / "out/images").glob("*/*")] == [JPEG]
-    assert json.loads((tmp_path / "out/manifest.json").read_text())["prebake_format"] == 2
     shutil.copytree(tmp_path / "out", tmp_path / "moved", ignore=shutil.ignore_patterns(".prebake"))
     for name in ("a.jpg", "copy.jpg"):
         (tmp_path / name).unlink()
@@ -341,4 +340,3 @@ def test_text_alone_imports_neither_transformers_nor_pillow(smolvlm, tmp_path):
     code = f"import prebake; print(sorted(prebake.prepare('chats.jsonl', 'out', tokenizer={smolvlm!r}).rows()[0]))"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "['input_ids', 'labels', 'position_ids', 'seq_lengths']\n", done.stderr
-    assert json.loads((tmp_path / "out/manifest.json").read_text())["prebake_format"] == 1

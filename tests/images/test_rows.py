@@ -115,7 +115,7 @@ def test_a_text_source_that_spells_the_image_token_is_explained(chats, prepare, 
         list(prebake.torch.Loader(rows, len(rows)))
 
 
-def test_a_run_takes_up_images_but_not_another_processor(chats, prepare, tmp_path):
+def test_a_run_takes_up_images_and_another_processor_is_a_change(chats, prepare, tmp_path):
     text = {"name": "text", "paths": [write_jsonl(tmp_path / "text.jsonl", sentences(9))], "weight": 1}
     both = {"sources": [text, {"name": "seen", "paths": [chats[0]], "limit": 9, "weight": 1}], "seq_len": 300}
     state = prebake.torch.Loader(prepare({"sources": [text], "seq_len": 300}).rows(), 1).state_dict()
@@ -123,5 +123,25 @@ def test_a_run_takes_up_images_but_not_another_processor(chats, prepare, tmp_pat
     loader.load_state_dict(state, allow_changes=True)
     assert {batch.sources[0] for batch in loader} == {"text", "seen"}
     other = prebake.torch.Loader(prepare(both, processor_args={"do_image_splitting": False}).rows(), 1)
-    with pytest.raises(prebake.UsageError, match="the image processor's settings have changed"):
-        other.load_state_dict(loader.state_dict(), allow_changes=True)
+    with pytest.raises(prebake.UsageError, match='(?s)source "seen".*allow_changes=True'):
+        other.load_state_dict(loader.state_dict())
+    other.load_state_dict(loader.state_dict(), allow_changes=True)
+
+
+@pytest.mark.parametrize("edit", ["corrected", "added"])
+def test_other_images_under_the_same_text_are_new_documents(smolvlm, tmp_path, edit):
+    def batches(seeds):
+        for name, seed in seeds.items():
+            (tmp_path / f"{name}.png").write_bytes(saved(draw(50, 50, seed)))
+        chats = write_jsonl(tmp_path / "chats.jsonl", [record | {"images": [f"{name}.png"]} for name in seeds])
+        data = prebake.prepare(chats, tmp_path / "out", tokenizer=smolvlm, workers=1, packing="none", shuffle=False)
+        return prebake.Batches(data.rows(), 1, prefetch=0)
+
+    record, seeds = image_chats(tmp_path, 2)[1], dict(enumerate(range(6)))
+    first = batches(seeds)
+    first.skip(3)
+    second = batches(seeds | {1: 9} if edit == "corrected" else {9: 9} | seeds)
+    with pytest.raises(prebake.UsageError, match="the data is not the same"):
+        second.load_state_dict(first.state_dict())
+    second.load_state_dict(first.state_dict(), allow_changes=True)
+    assert [batch.images[0][0].data for batch in second] == [saved(draw(50, 50, seed)) for seed in (9, 3, 4, 5)]

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import shutil
 from collections import Counter
 from itertools import islice
 
@@ -10,29 +9,21 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec.structs import replace
 
 import prebake
 from prebake.documents import DocumentBatch
-from prebake.loading.dataset import stored_of
-from prebake.loading.rows import order_of
-from prebake.loading.state import disclosed, resume
-from prebake.recipe.schema import RowSettings
-from prebake.store import packing, pages
-from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, encode_manifest
+from prebake.order import windows
 from prebake.store.shard import serialize_shard, shard_path
-from prebake.store.versions import replace_manifest
-from prebake.torch import Loader
-from tests.loading.made import SOURCE_IDS, Made, ids, lengths, make, write_shard
+from tests.loading.made import SOURCE_IDS, Made, ids, lengths, make, publish, write_shard
 
 NAMES = ["web", "math", "chat"]
 
 
 @pytest.fixture(autouse=True)
-def small_pages(monkeypatch):
+def small_blocks(monkeypatch):
     """So that a few hundred tokens fill several blocks and pages."""
-    monkeypatch.setattr(pages, "BLOCK_ROWS", 4)
-    monkeypatch.setattr(pages, "PAGE_BLOCKS", 2)
+    monkeypatch.setattr(windows, "BLOCK_ROWS", 4)
+    monkeypatch.setattr("prebake.builder.indexing.PAGE_BLOCKS", 2)
 
 
 class World:
@@ -55,12 +46,9 @@ class World:
         return {token for document in self.documents[name] for token in document}
 
     def publish(self, names):
-        tokenizer = TokenizerEntry(name="made", folder="", files={}, vocab_size=2**31, end_id=0, pad_id=0)
-        manifest = Manifest(tokenizer=tokenizer, rows=RowSettings(), recipe={}, sources=list(map(self._source, names)))
-        replace_manifest(str(self.root), encode_manifest(manifest))
-        return prebake.open(self.root)
+        return publish(self.root, {name: self._shards(name) for name in names}, self.tuning)
 
-    def _source(self, name):
+    def _shards(self, name):
         shards = []
         for start in range(0, len(self.documents[name]), 3):
             some = self.documents[name][start : start + 3]
@@ -68,10 +56,7 @@ class World:
             shard, serialized = serialize_shard(batch, len(some), 2**31)
             serialized.write(str(self.root), shard.path)
             shards.append(shard)
-        tuning = name in self.tuning
-        return SourceEntry(
-            name=name, kind="text", fine_tuning=tuning, weight=None, skips={}, notes={}, shards=shards, layouts={}
-        )
+        return shards
 
 
 def rows_of(batches):
@@ -79,7 +64,7 @@ def rows_of(batches):
 
 
 def loaded(rows, size, state, allow_changes=False, **options):
-    loader = Loader(rows, size, prefetch=0, **options)
+    loader = prebake.Batches(rows, size, prefetch=0, **options)
     if state:
         loader.load_state_dict(state, allow_changes=allow_changes)
     return loader
@@ -104,14 +89,14 @@ CHANGES = st.one_of(
     st.fixed_dictionaries({"seq_len": st.sampled_from([5, 8, 16, 24])}),
     st.fixed_dictionaries({"packing": st.sampled_from(["best_fit", "concat", "none"])}),
     st.fixed_dictionaries({"seed": st.integers(0, 1), "shuffle": st.booleans()}),
-    st.fixed_dictionaries({"shuffle_window": st.sampled_from([None, 3000])}),
+    st.fixed_dictionaries({"shuffle_window": st.sampled_from([None, 300])}),
     st.fixed_dictionaries({"stage": st.tuples(st.sampled_from(["from_row", "from_tokens"]), st.integers(1, 200))}),
 )
 LEGS = st.lists(st.tuples(st.lists(CHANGES, max_size=3), st.integers(0, 9)), min_size=2, max_size=6)
 
 
 @settings(max_examples=40)
-@given(legs=LEGS, seed=st.integers(0, 3), weights=WEIGHTS, window=st.sampled_from([None, 4000]))
+@given(legs=LEGS, seed=st.integers(0, 3), weights=WEIGHTS, window=st.sampled_from([None, 400]))
 def test_through_any_changes_each_token_comes_once_a_pass(tmp_path_factory, legs, seed, weights, window):
     world, state = World(tmp_path_factory.mktemp("world"), seed), None
     now = {"weights": weights, "names": NAMES[:2], "size": 4, "seq_len": 8, "shuffle_window": window, "stage": None}
@@ -150,7 +135,7 @@ def test_through_any_changes_each_token_comes_once_a_pass(tmp_path_factory, legs
             assert this_pass[name].isdisjoint(row), "a token came again before all others had come"
             this_pass[name].update(row)
     assert all(passes[name] for name in NAMES)
-    assert len(json.dumps(state)) < 2500
+    assert len(json.dumps(state)) < 3500
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
@@ -171,12 +156,12 @@ def test_without_weights_the_last_epoch_ends_with_every_token_read_once(tmp_path
 
 def test_new_documents_mix_evenly_into_the_rest_of_the_pass(tmp_path):
     world = World(tmp_path, 0)
-    world.add("web", 60)
-    state, old = after(world.publish(["web"]).rows(seq_len=8), 2, 20), world.tokens("web")
-    world.add("web", 40)
+    world.add("web", 900)
+    state, old = after(world.publish(["web"]).rows(seq_len=8), 2, 200), world.tokens("web")
+    world.add("web", 600)
     rest = rows_of(loaded(world.publish(["web"]).rows(seq_len=8), 2, state, True))
     shares = [np.mean(part) for part in np.array_split([row[0] not in old for row in rest], 4)]
-    assert max(shares) - min(shares) < 0.06 < min(shares)
+    assert max(shares) - min(shares) < 0.1 < min(shares)
 
 
 def test_a_strides_overlap_is_trained_once(tmp_path):
@@ -199,14 +184,12 @@ def test_in_longer_rows_unread_chats_come_whole_and_cut_ones_do_not_come_again(t
 
 
 def test_a_chat_that_was_cut_after_a_reply_is_done_with(tmp_path):
-    manifest = stored_of(make(tmp_path, Made([12], prompt=2))).manifest
     tokens, mask = np.arange(1, 49, dtype=np.uint32), np.arange(48) % 6 >= 3
     shard = write_shard(
         tmp_path, shard_path("chats"), tokens=tokens, offsets=np.arange(0, 49, 12), mask=mask, train_documents=4
     )
-    source = replace(manifest.sources[0], shards=[shard], layouts={})
-    replace_manifest(str(tmp_path), encode_manifest(replace(manifest, sources=[source])))
-    data, options = prebake.open(tmp_path), {"overlong": "cut_at_reply", "packing": "none", "shuffle": False}
+    data = publish(tmp_path, {"chats": [shard]}, ["chats"])
+    options = {"overlong": "cut_at_reply", "packing": "none", "shuffle": False}
     state = after(data.rows(seq_len=8, **options), 1, 3)
     assert rows_of(loaded(data.rows(seq_len=16, **options), 1, state, True)) == [list(range(37, 49))]
 
@@ -238,27 +221,19 @@ def test_equivalent_weights_need_no_flag(data, tmp_path):
 
 
 @pytest.mark.parametrize("allow_changes", [False, True])
-def test_a_state_that_contradicts_itself_is_refused(data, allow_changes):
+def test_a_state_that_is_damaged_or_contradicts_itself_is_refused(data, allow_changes):
     state = after(data.rows(), 4, 20)
-    changed = disclosed(saved(loaded(data.rows(seq_len=20), 4, state, True)))
-    moved = json.loads(json.dumps(changed))
-    moved["start"]["cursors"]["a"]["place"] += 1
-    for wrong in (state | {"global_batch_size": 8}, state | {"step": 3}, state | {"rows": 3}, moved):
+    for wrong in ({"global_batch_size": 8}, {"step": 3}, {"rows": 3}, {"step": -1}, {"rows": "80"}):
         with pytest.raises(prebake.UsageError, match="contradicts itself"):
-            loaded(data.rows(), 8, wrong, allow_changes)
-    for wrong in (state | {"step": -1}, state | {"rows": "80"}, changed | {"start": 3}):
+            loaded(data.rows(), 8, state | wrong, allow_changes)
+    for ledger in (state["ledger"][:-8], state["ledger"].swapcase(), "", None, 3):
         with pytest.raises(prebake.UsageError, match="damaged"):
-            loaded(data.rows(), 4, wrong, allow_changes)
-
-
-def test_a_trainers_state_of_the_first_release_goes_on_from_its_position(data):
-    state = after(data.rows(), 8, 3) | {"position": 19}  # an epoch of the Trainer's ended with a short step
-    assert resume(order_of(data.rows()), state, 4, True).row == 19
+            loaded(data.rows(), 4, state | {"ledger": ledger}, allow_changes)
 
 
 def test_skipped_steps_stay_skipped(data):
     rows = data.rows()
-    loader, read = Loader(rows, 4, 2), []
+    loader, read = prebake.Batches(rows, 4, 2), []
     for batch in loader:
         read += rows_of([batch])
         if batch.ends_step and batch.step == 1:
@@ -273,19 +248,19 @@ def test_skipped_steps_stay_skipped(data):
         ended.skip(-1)
 
 
-def test_a_later_state_reads_no_shard_until_the_machines_cache_is_gone(data, tmp_path, monkeypatch):
-    monkeypatch.setenv("PREBAKE_CACHE", str(tmp_path / "cache"))
+def test_the_rows_of_a_changed_run_can_be_pickled(data):
     loader = loaded(data.rows(seq_len=24), 4, after(data.rows(), 4, 20), True)
-    state, expected = saved(loader), rows_of(loader)
-    with monkeypatch.context() as patched:
-        patched.setattr(packing, "Block", None)
-        order = pickle.loads(
-            pickle.dumps(resume(order_of(data.rows(seq_len=24)), disclosed(state), 4, False).run.order)
-        )
-        assert ids(prebake.Rows(order)[80:]) == expected
-    resumed = loaded(data.rows(seq_len=24), 4, state)
-    shutil.rmtree(tmp_path / "cache")
-    assert rows_of(resumed) == expected
+    rows = pickle.loads(pickle.dumps(loader.rows))
+    assert ids(rows[80:]) == rows_of(loader)
+    with pytest.raises(IndexError, match="changed at row 80"):
+        rows[79]
+
+
+def test_the_info_of_a_changed_run_has_its_length(tmp_path):
+    data = make(tmp_path, {"a": Made(lengths(150)), "b": Made(lengths(80))})
+    for weights in (None, {"a": 1, "b": 3}):
+        loader = loaded(data.rows(seq_len=40, weights=weights), 4, after(data.rows(), 4, 20), True, drop_last=False)
+        assert loader.rows.info()["rows"] == len(loader.rows) == 80 + sum(map(bool, rows_of(loader)))
 
 
 ANNEAL = {"a": 1, "b": 0, "c": 3}

@@ -1,12 +1,9 @@
 """Chats that are longer than a row: cut after a whole reply, or split with a warning."""
 
-import json
-
 import pytest
 from transformers import AutoTokenizer
 
 import prebake
-from prebake.store.folder import MANIFEST
 from tests.support import SMOL
 
 CHAT = [{"role": role, "content": f"{role} {'says ' * n}"} for n in (1, 5, 3) for role in ("user", "assistant")]
@@ -27,10 +24,6 @@ def test_a_chat_is_cut_after_its_last_whole_reply_that_fits(folder):
         assert [row["input_ids"].tolist() for row in data.rows(seq_len=seq_len)] == [expected]
         assert data.info(seq_len=seq_len)["cut_documents"] == 1
     assert data.info(seq_len=len(one) - 1)["dropped_documents"] == 1
-
-
-def test_the_first_release_is_kept_from_misreading_it(folder):
-    assert json.loads((folder / MANIFEST).read_text())["prebake_format"] == 2
 
 
 def test_a_split_chat_is_warned_of(folder):

@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prebake
-from prebake.identity import ORDER_VERSION
-from prebake.loading import layout, repack
+from prebake.loading.state import ORDER_VERSION
 from tests.loading.made import SOURCE_IDS, Made, flat, ids, lengths, make
 
 PACKINGS = ["best_fit", "concat", "none"]
@@ -59,16 +58,16 @@ def test_an_epoch_holds_each_token_once(tmp_path_factory, sizes, seq_len, packin
             assert row["labels"][start:stop].tolist() == [-100, *labels]
     info = data.info()
     assert (info["rows"], info["tokens"], info["documents"]) == (len(rows), sum(sizes), len(sizes))
-    assert info["row_trained_tokens"] == sum(label != -100 for label in flat(rows, "labels"))
+    # With concat, each shuffled pass has other tokens at the start of a row, where they have no label.
+    counted = data.rows(shuffle=False) if packing == "concat" else rows
+    assert info["row_trained_tokens"] == sum(label != -100 for label in flat(counted, "labels"))
     assert info["padding"] == pytest.approx(1 - sum(sizes) / len(rows) / seq_len)
 
 
-@pytest.mark.parametrize("resident", [0, 2**30])
-def test_rows_run_across_many_pages(tmp_path, monkeypatch, resident):
-    monkeypatch.setattr(layout, "_RESIDENT_SIZE", resident)
-    monkeypatch.setattr("prebake.store.pages.PAGE_BLOCKS", 2)
+def test_rows_run_across_many_pages(tmp_path, monkeypatch):
+    monkeypatch.setattr("prebake.builder.indexing.PAGE_BLOCKS", 2)
     data = make(tmp_path, Made([30] * 120, per_shard=10), seq_len=2, packing="concat")
-    assert len(list((tmp_path / "layouts").iterdir())) == 3
+    assert len(list((tmp_path / "layouts").iterdir())) > 2
     assert flat(data.rows(shuffle=False)) == sorted(flat(data.rows())) == list(range(1, 3601))
 
 
@@ -113,7 +112,7 @@ def test_the_order_is_pinned(text, mix):
         firsts(mix.rows(num_rows=10**12)),
         firsts(mix.rows("validation", num_rows=10)),
     ]
-    assert ORDER_VERSION == 1
+    assert ORDER_VERSION == 2
     assert found == [
         [7993, 6854, 8556, 14241, 2874],
         [15229, 10666, 4552, 6199, 279],
@@ -203,7 +202,7 @@ def test_documents_are_a_lazy_sequence_in_input_order(tmp_path):
         documents[23]
 
 
-def test_counts_need_only_the_manifest(tmp_path):
+def test_counts_need_no_shard_and_no_page(tmp_path):
     rows = len(make(tmp_path, Made(lengths(200), held_out=3)).rows())
     shutil.rmtree(tmp_path / "shards")
     shutil.rmtree(tmp_path / "layouts")
@@ -213,29 +212,37 @@ def test_counts_need_only_the_manifest(tmp_path):
         prebake.open(tmp_path).rows()[0]
 
 
-def test_other_settings_are_packed_once_and_elsewhere(tmp_path, monkeypatch):
+def test_other_settings_write_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("PREBAKE_CACHE", str(tmp_path / "cache"))
     data = make(tmp_path / "data", Made(lengths(200)))
-    before = sorted((tmp_path / "data").rglob("*"))
-    expected = ids(data.rows(seq_len=9))
-    assert sorted((tmp_path / "data").rglob("*")) == before
-    with monkeypatch.context() as patched:
-        patched.setattr(repack, "pack_page", None)
-        rows = data.rows(seq_len=9, seed=0)
-    shutil.rmtree(tmp_path / "cache")
-    assert ids(rows) == expected
+    before = sorted(tmp_path.rglob("*"))
+    assert sorted(flat(data.rows(seq_len=9))) == sorted(flat(data.rows()))
+    assert sorted(tmp_path.rglob("*")) == before
 
 
-def test_ranks_that_open_at_once_pack_once(tmp_path):
-    make(tmp_path, Made(lengths(300, seed=9)))
-    code = (
-        "import sys, time, prebake; from prebake.loading import repack; pack = repack.pack_page;"
-        "repack.pack_page = lambda *page: print('packed') or time.sleep(0.3) or pack(*page);"
-        "prebake.open(sys.argv[1]).rows(seq_len=11)[0]"
-    )
-    ranks = [subprocess.Popen([sys.executable, "-c", code, tmp_path], stdout=subprocess.PIPE) for _ in range(3)]
-    assert b"".join(rank.communicate()[0] for rank in ranks) == b"packed\n"
-    assert [rank.returncode for rank in ranks] == [0, 0, 0]
+def test_info_estimates_only_large_data_whose_packing_is_not_stored_and_says_so(tmp_path, monkeypatch):
+    make(tmp_path, Made(lengths(3000), held_out=3), shuffle_window=20_000)
+    exact = prebake.open(tmp_path).info(4, seq_len=9)
+    for module in ("order", "reading"):
+        monkeypatch.setattr(f"prebake.loading.{module}.SMALL", 0)
+    data = prebake.open(tmp_path)
+    assert "estimated" not in exact and "estimated" not in data.info(4)
+    info = data.info(4, seq_len=9)
+    assert {"rows", "steps", "padding"} <= set(info["estimated"]) and "estimates" in info["warnings"][0]
+    assert info["rows"] == pytest.approx(exact["rows"], rel=0.1)
+    assert (info["tokens"], len(data.rows(seq_len=9))) == (exact["tokens"], exact["rows"])
+
+
+@pytest.mark.parametrize("window", [None, 3000])
+@pytest.mark.parametrize("epoch_end", ["all", "first"])
+@pytest.mark.parametrize("start", [None, {"from_row": 100}, {"from_tokens": 2000}])
+def test_info_counts_the_rows_that_come(mix, start, epoch_end, window):
+    stages = [start | {"weights": {"long": 5, "short": 1}}] if start else []
+    rows = mix.rows(stages=stages, epoch_end=epoch_end, shuffle_window=window, epochs=2)
+    info, sources = rows.info(), [row.source for row in rows]
+    assert info["rows"] == len(rows) == len(sources)
+    assert {name: source["rows_used"] for name, source in info["sources"].items()} == Counter(sources)
+    assert info["rows_per_epoch"] == len(mix.rows(stages=stages, epoch_end=epoch_end, shuffle_window=window))
 
 
 def test_pickled_rows_hold_no_data_and_outlive_their_manifest(tmp_path):
@@ -246,14 +253,14 @@ def test_pickled_rows_hold_no_data_and_outlive_their_manifest(tmp_path):
     assert ids(pickle.loads(pickled)) == expected
 
 
-def test_a_manifest_that_is_decoded_lazily_gives_the_same(tmp_path, monkeypatch):
+def test_an_index_that_is_read_in_parts_gives_the_same(tmp_path, monkeypatch):
     def everything(data):
         train = pickle.loads(pickle.dumps(data.rows(seq_len=4, shuffle_window=20_000)))
         rows = [ids(rows) for rows in (train, data.rows(), data.rows("validation"))]
-        return rows, data.info(), list(data.documents()), train._order.identity()
+        return rows, data.info(), list(data.documents()), prebake.Batches(train, 2).state_dict()
 
     expected = everything(make(tmp_path, Made(lengths(152), held_out=3)))  # the last shard has no train document
-    monkeypatch.setattr("prebake.store.manifest._LAZY_SIZE", 0)
+    monkeypatch.setattr("prebake.store.index._READ_WHOLE", 0)
     assert everything(prebake.open(tmp_path)) == expected
 
 

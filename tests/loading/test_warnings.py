@@ -37,7 +37,8 @@ def test_every_command_shows_the_same_warnings(chats, data, capsys, tmp_path):
     for command in (prepare, ["info", out], ["show", out], ["show", out, "--row", "0"]):
         capsys.readouterr()
         assert main(command) == 0
-        assert [line.partition("warning: ")[2] for line in capsys.readouterr().err.splitlines()] == expected
+        lines = [line for line in capsys.readouterr().err.splitlines() if "an unchanged run" not in line]
+        assert [line.partition("warning: ")[2] for line in lines] == expected
     main(prepare)
     assert "too long   2 cut and 1 dropped, at a seq_len of 64" in capsys.readouterr().out
     main([*prepare, "--json"])
@@ -69,11 +70,11 @@ def test_a_doubtful_setting_is_warned_of_once_and_stays_in_the_list(tmp_path, ca
 
 
 @pytest.mark.slow
-def test_a_stream_warns_also_where_its_pools_were_built_before_and_limits_bad_records(chats, tmp_path, caplog):
+def test_a_stream_warns_also_where_its_windows_were_built_before_and_limits_bad_records(chats, tmp_path, caplog):
     settings = {"tokenizer": SMOL, "seq_len": 64, "on_error": "skip", "workers": 1}
     list(prebake.stream(chats, tmp_path, **settings))
     caplog.clear()
-    Loader(prebake.stream(chats, tmp_path, **settings), 2)
+    list(Loader(prebake.stream(chats, tmp_path, **settings), 2))
     assert all(part in caplog.text for part in WARNINGS)
     with pytest.raises(prebake.DataError, match="1 bad records of 10"):
         prebake.stream(chats, tmp_path, max_bad_records=0.05, **settings)[0]

@@ -6,6 +6,7 @@ go on in another order, but within each source's pass it repeats and loses no to
 
 import functools
 import json
+import pickle
 import shutil
 import tarfile
 from itertools import chain, takewhile
@@ -15,6 +16,7 @@ import pytest
 import prebake
 from tests.migrations import cases, reading
 from tests.migrations.cases import RECIPES, RUNS
+from tests.support import run_here
 
 RECORDED = json.loads((reading.HERE / "recorded/runs.json").read_text())
 FOLDERS = ["stored", "prepared-over", "new"]
@@ -134,6 +136,49 @@ def test_a_plain_state_goes_on_in_the_very_same_order(dataset, name, where):
     steps = list(resumed_on_dataset(dataset, name, where))
     assert reading.digests(steps) == RECORDED[name]["rest"]
     assert_no_token_is_repeated_or_lost(name, steps)
+
+
+@pytest.mark.parametrize("name", cases.PLAIN)
+def test_a_plain_state_keeps_its_order_when_it_is_saved_again_and_moves_between_folders(dataset, name):
+    leg, state, steps = RUNS[name][-1], RECORDED[name]["state"], []
+    for where, count in zip([*FOLDERS, "stored"], (1, 2, 1, None), strict=True):
+        rows = dataset(leg.recipe, where)[0].rows(**leg.settings)
+        read, state = reading.with_loader(rows, leg.batch_size, state, count)
+        steps += read
+    assert reading.digests(steps) == RECORDED[name]["rest"]
+    assert reading.with_loader(pickle.loads(pickle.dumps(rows)), leg.batch_size, state)[0] == []
+
+
+@pytest.mark.parametrize("change", [{"seq_len": 12}, {"seed": 3, "shuffle_window": 9000}], ids=str)
+@pytest.mark.parametrize("name", ["plain-one-source", "plain-concat-second-epoch", "plain-weighted", "plain-unpacked"])
+def test_a_plain_state_that_was_saved_again_takes_a_change(dataset, name, change):
+    leg = RUNS[name][-1]
+    steps, state = reading.with_loader(
+        dataset(leg.recipe, "stored")[0].rows(), leg.batch_size, RECORDED[name]["state"], 2
+    )
+    rows = dataset(leg.recipe, "prepared-over")[0].rows(**change)
+    more, state = reading.with_loader(rows, 24, state, 2, allow_changes=True)
+    assert_no_token_is_repeated_or_lost(name, chain(steps, more, loaded_steps(rows, 24, state)))
+
+
+def test_the_rows_of_a_run_in_the_old_order_can_be_pickled_counted_and_shown(dataset, tmp_path):
+    (data, folder), state = dataset("weighted", "prepared-over"), RECORDED["plain-weighted"]["state"]
+    loader = reading.loader_at(data.rows(), 32, state)
+    step = [row["input_ids"] for row in reading.rows_of(next(iter(loader)))]
+    rows = pickle.loads(pickle.dumps(loader.rows))
+    assert [row["input_ids"].tolist() for row in rows[15 * 32 : 16 * 32]] == step
+    assert rows.info()["rows"] == len(rows)
+    for saved in (state, loader.state_dict()):
+        (tmp_path / "state.json").write_text(json.dumps(saved))
+        shown = json.loads(run_here("show", folder, "--json", "--state", tmp_path / "state.json", "--step", 15).stdout)
+        assert [token for piece in shown for token in piece["input_ids"]] == list(chain(*step))
+
+
+def test_a_trainers_state_of_the_first_release_goes_on_from_its_position(dataset):
+    rows, state = dataset("one", "stored")[0].rows(), RECORDED["plain-one-source"]["state"]
+    start = reading.loader_at(rows, 32, RECORDED["plain-at-the-start"]["state"]).rows
+    [step], _ = reading.with_loader(rows, 32, state | {"position": 470}, 1)  # an epoch ended with a short step
+    assert [row["input_ids"] for row in step] == [row["input_ids"].tolist() for row in start[470:502]]
 
 
 def changed_runs_and_folders():

@@ -95,7 +95,6 @@ def test_every_layout_gives_the_same_pair(tmp_path):
         LAYOUTS, expected
     )
     assert found["OpenAI"].rejected.input_ids.tolist() == reference(SMOL).encode(PROMPT + turn("assistant", "No.")).ids
-    assert json.loads((tmp_path / "out/manifest.json").read_text())["prebake_format"] == 2
 
 
 def test_every_layout_gives_the_same_feedback(tmp_path):

@@ -214,12 +214,12 @@ def test_a_bounded_sample_estimates_data_that_is_sorted_by_length(tmp_path, monk
     settings = neighbours(data._stored.manifest.rows)[3]
     exact = data.info(seq_len=settings.seq_len)
     opened, real = set(), Folder.open
-    monkeypatch.setattr(Folder, "open", lambda self, shard: opened.add(shard) or real(self, shard))
+    monkeypatch.setattr(Folder, "open", lambda self, shard: opened.add(shard.path) or real(self, shard))
     monkeypatch.setattr(sample, "MOST_SHARDS", 140)
     estimate = counts_at(
         data._stored, sample.take_samples(data._stored.folder, data._stored.manifest.sources, [32]), settings
     )
-    assert 120 < len(opened) <= 140
+    assert 120 < sum(path.startswith("shards/") for path in opened) <= 140
     assert [source["estimated"] for source in estimate["sources"].values()] == [True, False]
     assert estimate["documents"] == 60_200
     assert estimate["rows"] == pytest.approx(exact["rows"], rel=0.03)
@@ -246,7 +246,6 @@ def test_every_length_lies_in_a_bar_on_the_axis(sizes, seq_len):
 def test_stages_are_stored_listed_and_plotted(tmp_path, report, capsys):
     stages = [{"from_row": 30, "weights": {HOSTILE: 1, "pairs": 3}}]
     out = prepared(tmp_path, {HOSTILE: TEXTS, "pairs": PAIRS}, (1, 0), seq_len=128, num_rows=120, stages=stages)
-    assert b'"prebake_format":2' in (out / "manifest.json").read_bytes()
     section = report(out, "--global-batch-size", 10).find(".//*[@id='stages']")
     boxes = [float(box.get(key)) for box in section.iter("rect") for key in ("x", "width", "y", "height")]
     assert boxes == pytest.approx([0, 25, 0, 100, 25, 75, 0, 25, 25, 75, 25, 75], abs=1)

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 import prebake
 from prebake.cli import main
 from prebake.dedupe.census import count_repeats
-from prebake.loading import layout
 from prebake.loading.dataset import stored_of
 from prebake.migrations.shards import _written_the_old_way
 from prebake.store import tensors
 from prebake.store.checksums import CHUNK, encode_checksums
-from prebake.store.folder import Folder
-from prebake.store.manifest import encode_manifest, read_manifest
+from prebake.store.folder import INDEX, Folder
+from prebake.store.manifest import read_manifest
+from tests.loading.made import replace_shard
 from tests.support import GPT2, sentences, write_jsonl
 
 PAIRS = [{"prompt": text[:30], "completion": text[30:] + "."} for text in sentences(3000, longest=200)]
@@ -50,7 +50,7 @@ def flip(path, offset, bit=0):
 def as_release(number, out):
     """Old shards have a hash for each chunk. Release 2 kept page checksums in the companion, and 1 had none."""
     manifest, folder = read_manifest(str(out)), Folder(str(out))
-    [shard] = shards = manifest.sources[0].shards
+    [shard] = manifest.sources[0].shards
     old = _written_the_old_way(folder, shard)[0]
     stored, companion = old.write(str(out), shard.path, replace=True), None
     if number == 2:
@@ -59,19 +59,19 @@ def as_release(number, out):
         written = tensors.serialize({name: file.read(name) for name in file.tensors}, metadata)
         written = written.write(str(out), shard.companion.stored.path, replace=True)
         companion = replace(shard.companion, size=written.size, checksum=written.checksum)
-    shards[0] = replace(shard, size=stored.size, checksum=stored.checksum, companion=companion, digest="")
-    (out / "manifest.json").write_bytes(encode_manifest(manifest))
+    replace_shard(out, 0, replace(shard, size=stored.size, checksum=stored.checksum, companion=companion, digest=""))
 
 
 def read_everything(out):
     data = prebake.open(out)
     stored = stored_of(data)
     repeats = count_repeats(stored.folder, stored.manifest.sources, None)
+    prebake.Batches(data.rows(), 1).state_dict()
     return list(data.rows()), list(data.documents()), data.documents()[5].origin, repeats
 
 
 @pytest.mark.parametrize(
-    "kind", ["shards", "shards of release 1", "shards of release 2", "layouts", "companions", "origins"]
+    "kind", ["shards", "shards of release 1", "shards of release 2", "layouts", "companions", "origins", INDEX]
 )
 def test_every_flipped_bit_is_an_error_that_names_the_file(out, kind):
     if "release" in kind:
@@ -115,7 +115,6 @@ def test_rows_need_no_companion(out, prepared):
 def test_checking_widens_a_read_by_at_most_a_page_at_each_end(out, release, monkeypatch):
     if release:
         as_release(release, out)
-    monkeypatch.setattr(layout, "_RESIDENT_SIZE", 0)  # as for a large dataset
     sizes, pread = [], os.pread
     monkeypatch.setattr(os, "pread", lambda number, size, offset: sizes.append(size) or pread(number, size, offset))
     rows = prebake.open(out).rows()
@@ -149,6 +148,20 @@ def test_a_stream_builds_again_what_is_damaged_in_its_cache(tmp_path, caplog):
     flip(only(cache, "shards"), 9000)
     assert read()[1] == sound
     assert "has a wrong checksum. It is built again" in caplog.text
-    for notes in (only(cache, ".prebake/pools"), *cache.rglob("ledger.jsonl")):
-        flip(notes, notes.read_bytes().index(b'"entry":[') + 9)  # the number of rows
-        assert read()[1] == sound
+
+
+@pytest.mark.parametrize("kind", [INDEX, "layouts"])
+@pytest.mark.parametrize(
+    "spoil", [lambda path: flip(path, path.stat().st_size - 9), os.unlink], ids=["flipped", "gone"]
+)
+def test_verify_names_a_damaged_index_or_page_and_its_advice_works(out, prepared, kind, spoil, capsys):
+    spoil(path := only(out, kind))
+    assert main(["verify", str(out)]) == 1
+    assert path.name in (said := capsys.readouterr().err) and "run prebake prepare" in said
+    if kind == INDEX:
+        shards = list((out / "shards").iterdir())
+        assert main(["clean", str(out)]) == 1
+        assert list((out / "shards").iterdir()) == shards
+    path.unlink(missing_ok=True)
+    prebake.prepare(prepared.parent / "d.jsonl", out, tokenizer=GPT2, seq_len=1024, workers=1)
+    assert main(["verify", str(out)]) == 0

@@ -33,7 +33,9 @@ def test_replaced_versions_open_until_they_are_cleaned(tmp_path, capsys):
 
     assert main(["clean", str(out), "--keep", versions[0]]) == 0
     removed = before.keys() - dataset_files(out).keys()
-    assert {f"{out}/{path}" for path in removed} == set(listed.splitlines()[:-2])
+    assert {f"{out}/{path}" for path in removed} == {
+        line for line in listed.splitlines()[:-2] if "/.prebake/" not in line
+    }
     assert ids_of(prebake.open(out, version=versions[0]).documents()) == gpt2_ids(TEXTS[0])
     for wrong in (versions[1], "../manifest", 3):
         with pytest.raises(prebake.StorageError, match=f"(?s)has no version.*{versions[2]}, {versions[0]}"):

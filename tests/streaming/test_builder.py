@@ -12,11 +12,11 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from prebake.streaming.reader import client as link
 
 import prebake
 from prebake import files
 from prebake.builder.output import remove_temporary_files
-from prebake.streaming.reader import client as link
 from tests.support import GPT2, gpt2_ids, kill_marked, processes_marked, sentences, wait_until, write_jsonl
 
 SMALL = {"tokenizer": GPT2, "unit_size": "50kB", "seq_len": 256, "shuffle_window": "200kB"}

@@ -5,11 +5,11 @@ import pickle
 from collections import Counter
 
 import pytest
+from prebake.streaming.reader import listing
 
 import prebake
 from prebake.builder import prepare as pipeline
 from prebake.cli import main
-from prebake.streaming.reader import listing
 from tests.support import GPT2, gpt2_ids, ids_of, write_jsonl
 
 SETTINGS = {"tokenizer": GPT2, "packing": "none", "shuffle": False, "workers": 1}

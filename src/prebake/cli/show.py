@@ -5,8 +5,8 @@
 
 Trained text stands between ⟦ and ⟧, and on a terminal is also green.
 
---step and --row do not follow a run that was resumed with allow_changes. From
-that change on, the run read other rows than they show.
+--step and --row describe an unchanged run on the prepared dataset. With --state
+they follow the run that saved it, also a stream or one that has changed.
 """
 
 import argparse

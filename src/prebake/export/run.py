@@ -13,7 +13,7 @@ from prebake.errors import DataError
 from prebake.export import checks, mds, megatron
 from prebake.export.chunks import document_chunks, row_chunks
 from prebake.export.staging import Destination
-from prebake.identity import key_of
+from prebake.identity import key_of, stated
 from prebake.loading.dataset import Dataset, stored_of
 from prebake.loading.rows import order_of
 from prebake.loading.state import described_order
@@ -70,7 +70,7 @@ def export(
         given = {key: value for key, value in row_settings.items() if key != "num_rows" or name == splits[0]}
         rows = data.rows(name, source, **given)
         checks.check_rows(rows, to, turns, drop_masks)
-        orders.append((described_order(order_of(rows)), len(rows)))
+        orders.append((described_order(order_of(rows)), stated(order_of(rows).settings)))
         written[name] = _Counted(row_chunks(rows, not drop_masks, origins))
 
     tokenizer = stored_of(data).manifest.tokenizer

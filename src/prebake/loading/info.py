@@ -17,12 +17,14 @@ from prebake.order.mixing import NEVER, Counted, Mix
 from prebake.order.windows import Place
 from prebake.recipe.schema import SPLITS, Split
 from prebake.recipe.values import positive_integer
-from prebake.store.manifest import Repeats
+from prebake.store.index import stored_sizes
+from prebake.store.manifest import Repeats, SourceEntry
 from prebake.store.shard import Counts
 
 _IMAGES = ("images", "image_tokens")  # of those in rows; absent where there is none
 _KEPT = ("documents", "tokens", "trained_tokens")
 _LENGTHS = ("rows", "steps", "trainer_steps", "leftover_rows")
+_WALKED_TASKS = 10**5
 _CUTS = ("cut_documents", "cut_tokens", "dropped_documents", "dropped_tokens", "split_documents")
 
 
@@ -69,36 +71,20 @@ class WholePasses:
 
 
 def info_of(order: Order, global_batch_size: int | None = None, *, estimate: Estimate | None = None) -> dict[str, Any]:
-    """The counts of an order's rows. "estimated" lists those that come from a part of the data."""
+    """The counts of an order's rows. "estimated" lists those that may be a little off."""
     found = [(estimate or count_source)(order, source) for source in order.sources]
-    counted, exact, settings = [counts for counts, _ in found], all(exact for _, exact in found), order.settings
-    passes = {source.name: source.one_pass for source in counted if source.one_pass["rows"]}
-    mixes = [order.weights, *(stage.weights for stage in settings.stages)]
-    stages, epoch_length = [], 0
-    if passes and all(not weights or any(weights.get(name) for name in passes) for weights in mixes):
-        # Over many epochs it hardly matters that sources come in turn, and counting so would take a step for each.
-        many = settings.epochs > 100 or (settings.num_rows or 0) > 100 * sum(each["rows"] for each in passes.values())
-        windows = WholePasses(passes, settings.mix_by)
-        mix = Mix(windows, list(passes), order.weights, settings.stages, settings.shuffle or many)
-        epoch_length = _end_of(mix, 1, settings.epoch_end)
-        length = settings.num_rows or _end_of(mix, settings.epochs, settings.epoch_end)
-        if order.split == "validation":
-            length = min(length, epoch_length)
-        elif exact and not (estimate or order.growing or settings.num_rows) and _is_quick_to_walk(order):
-            length = order.length or 0  # where the last pass of a source ends depends on the windows of the others
-            epoch_length = length if settings.epochs == 1 else epoch_length
-        stages = _count_stages(mix, length, [source.name for source in counted])
-    info = describe(order, counted, stages, epoch_length, global_batch_size)
-    known = (
-        "vocab_size",
-        "global_batch_size",
-        *(_LENGTHS if settings.num_rows else ()),
-        *(() if order.growing else _KEPT),
-    )
-    estimated = [name for name in info if not exact and isinstance(info[name], int | float) and name not in known]
-    if estimated:
+    counted, exact = [counts for counts, _ in found], all(exact for _, exact in found)
+    walk = exact and not estimate and _is_quick_to_walk(order, counted)
+    info = describe(order, counted, *_lengths(order, counted, walk), global_batch_size)
+    known = ["vocab_size", "global_batch_size", *(_LENGTHS if order.settings.num_rows else ())]
+    estimated = []
+    if not exact:
+        known += () if order.growing else _KEPT
+        estimated = [name for name in info if isinstance(info[name], int | float) and name not in known]
         part = "the windows built so far" if order.growing else "one window, since these row settings are not stored"
         info["warnings"].insert(0, f"These are estimates from {part}: {', '.join(estimated)}.")
+    elif not (walk or order.settings.num_rows) and _ends_by_windows(order):
+        estimated = [name for name in (*_LENGTHS, "rows_per_epoch", "steps_per_epoch") if name in info]
     for source in order.sources if order.growing else ():
         if reading := order.readings.get(source.name):
             seen = sum((window.counts for window in list(reading.seen.values())), Counter[str]())
@@ -130,10 +116,14 @@ def count_source(order: Order, source: Source) -> tuple[SourceCounts, bool]:
 def stored_counts(source: StoredSource, split: Split, weight: float | None, packed: Mapping[str, int]) -> SourceCounts:
     """The counts of a finished source, given those of its packing."""
     entry, totals = source.entry, source.totals
-    examples = sum(totals[each].kept.documents for each in SPLITS) + sum(entry.skips.values())
     one_pass = count_pass(Counter(packed), totals[split].kept)
-    told = entry.skips, entry.notes, examples, entry.records, entry.warnings, entry.repeats or None
+    told = entry.skips, entry.notes, count_examples(entry), entry.records, entry.warnings, entry.repeats or None
     return SourceCounts(entry.name, entry.kind, entry.fine_tuning, weight, one_pass, *told)
+
+
+def count_examples(source: SourceEntry) -> int:
+    """The documents of both splits and the skips, which together are all that the records gave."""
+    return sum(source.totals[split].kept.documents for split in SPLITS) + sum(source.skips.values())
 
 
 def count_pass(packed: Counter[str], kept: Counts) -> dict[str, int]:
@@ -147,19 +137,52 @@ def count_pass(packed: Counter[str], kept: Counts) -> dict[str, int]:
 def show_new_warnings(order: Order) -> None:
     """Log the warnings of `info` that this process has not shown. A growing source tells its own as it is built."""
     if not order.growing:
-        show_once(order.folder.url, info_of(order)["warnings"])
+        counted = [count_source(order, source)[0] for source in order.sources]
+        show_once(order.folder.url, describe(order, counted, *_lengths(order, counted, False), None)["warnings"])
 
 
 def _kept(counts: Mapping[str, int]) -> Counts:
     return Counts(*(counts[f"kept_{name}"] for name in _KEPT))
 
 
-def _is_quick_to_walk(order: Order) -> bool:
-    stored = all(
-        reading.has_stored_counts and len(reading.source.column("splits")) < 10**5
-        for reading in order.readings.values()
+def _ends_by_windows(order: Order) -> bool:
+    """Whether the counts of whole passes cannot tell exactly where the rows end."""
+    readings = order.readings.values()
+    weighted = len(readings) > 1 and (order.weights or order.settings.stages)
+    divided = (stored_sizes(each.source, order.split).sum() > each.sizes.window for each in readings)
+    return bool(order.marks[0].row or (weighted and any(divided)))
+
+
+def _is_quick_to_walk(order: Order, counted: Sequence[SourceCounts]) -> bool:
+    """Whether the order itself can be asked, window by window."""
+    rows = {source.name: source.one_pass["rows"] for source in counted}
+    if order.growing or not rows or not all(rows[name] for name in order.readings) or order.split != "train":
+        return False
+    if order.is_small:
+        return bool(order.readings)
+    tasks = sum(len(reading.source.column("splits")) for reading in order.readings.values())
+    stored = order.settings.packing != "concat" and all(each.has_stored_counts for each in order.readings.values())
+    return stored and tasks < _WALKED_TASKS and _ends_by_windows(order)
+
+
+def _lengths(order: Order, counted: Sequence[SourceCounts], walk: bool) -> tuple[list[StageCounts], int]:
+    """The counts of each stage, and the rows of one epoch. Without `walk`, each pass is taken for one window."""
+    settings, passes = order.settings, {source.name: source.one_pass for source in counted if source.one_pass["rows"]}
+    mixes = [order.weights, *(stage.weights for stage in settings.stages)]
+    if not passes or any(weights and not any(weights.get(name) for name in passes) for weights in mixes):
+        return [], 0
+    # Over many epochs it hardly matters that sources come in turn, and counting so would take a step for each.
+    many = settings.epochs > 100 or (settings.num_rows or 0) > 100 * sum(each["rows"] for each in passes.values())
+    mix = Mix(
+        WholePasses(passes, settings.mix_by), list(passes), order.weights, settings.stages, settings.shuffle or many
     )
-    return bool(order.readings) and (stored or order.is_small)
+    if walk and not (many or order.marks[0].row or order.former) and _ends_by_windows(order):
+        mix = order.mix
+    epoch_length = _end_of(mix, 1, settings.epoch_end)
+    length = settings.num_rows or (order.length if walk else None) or _end_of(mix, settings.epochs, settings.epoch_end)
+    if order.split == "validation":
+        length = min(length, epoch_length)
+    return _count_stages(mix, length, [source.name for source in counted]), epoch_length
 
 
 def _end_of(mix: Mix, epochs: int, epoch_end: str) -> int:

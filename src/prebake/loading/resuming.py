@@ -1,7 +1,7 @@
 """Go on from a saved state. Any difference from the saved run is a change, and starts a new order over the rest."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -31,6 +31,7 @@ from prebake.order.windows import Piece, Place
 from prebake.recipe.schema import RowSettings
 
 Allowed = bool | Literal["reread"]
+UNPLANNED_STAGE = "a stage that was not planned would have begun by now"
 _NAMED_TASKS = 64  # whose files are looked up for a message
 
 
@@ -60,7 +61,7 @@ def resume(order: Order, saved: Mapping[str, Any], global_batch_size: int, allow
     if position.global_batch_size != global_batch_size:
         changes.append(was("global_batch_size", position.global_batch_size, global_batch_size))
     if changes and not allow_changes:
-        raise needs_allowing(changes)
+        raise needs_allowing(changes, order)
 
     again = position.again
     if again and (resumed.quick_length or 0) > sum(again):
@@ -68,20 +69,16 @@ def resume(order: Order, saved: Mapping[str, Any], global_batch_size: int, allow
     resumed = resumed.resized(sum(again)) if again else resumed
     run = Run(resumed, global_batch_size, (position.step, row) if changes else position.steps_from, again)
     if resumed.ends_before(row):
-        count = (
-            f"there are only {length:,}"
-            if (length := resumed.quick_length) and length < row
-            else "the rows end before it"
-        )
+        length = resumed.quick_length
+        count = f"there are only {length:,}" if length and length < row else "the rows end before it"
         raise UsageError(f"Cannot resume: the state is at row {row:,}, and {count}.\nRaise epochs or num_rows.")
-    cursors = resumed.marks[-1].cursors if changes else {}
-    passes = [
-        f'"{name}" is in pass {cursors[name].within_pass().place.epoch + 1:,}'
-        for name in resumed.readings
-        if name in cursors
-    ]
-    report = "\n  ".join([f"The run changes at step {position.step:,}, row {row:,}:", *changes, *passes])
-    return Resumed(run, row, printable(report) if changes else "")
+    return Resumed(run, row, _report(resumed, position.step, row, changes) if changes else "")
+
+
+def _report(order: Order, step: int, row: int, changes: list[str]) -> str:
+    epochs = {name: cursor.within_pass().place.epoch for name, cursor in order.marks[-1].cursors.items()}
+    passes = [f'"{name}" is in pass {epochs[name] + 1:,}' for name in order.readings if name in epochs]
+    return printable("\n  ".join([f"The run changes at step {step:,}, row {row:,}:", *changes, *passes]))
 
 
 def saved_order(data: Data, saved: Mapping[str, Any]) -> Order:
@@ -121,9 +118,8 @@ def as_saved(order: Order, settings: RowSettings, weights: Weights) -> tuple[Ord
             changes.append(f"stage {number + 1} had begun, and is {'not the same' if new else 'gone'}")
             break
         stages[number] = replace(new, weights={**dict.fromkeys(new.weights, 0.0), **old.weights})
-    return Order(
-        order.data, order.sources, own, order.split, replace(present, stages=tuple(stages)), order.small_start
-    ), changes
+    present = replace(present, stages=tuple(stages))
+    return Order(order.data, order.sources, own, order.split, present, order.small_start), changes
 
 
 def other_sources(before: list[str], now: list[str]) -> list[str]:
@@ -166,8 +162,12 @@ def was(key: str, former: Any, present: Any) -> str:
     return f"{key} was {former!r} and is now {present!r}"
 
 
-def needs_allowing(changes: list[str], way_back: str = "") -> UsageError:
-    way_back = way_back or "use the data and the settings that the state was saved with"
+def needs_allowing(changes: list[str], order: Order, versions: Collection[str] = ()) -> UsageError:
+    """`versions` are earlier ones of the order's folder that have the data of the state."""
+    way_back = "use the data and the settings that the state was saved with"
+    if versions:
+        opened = f"prebake.open({files.display(order.folder.url)!r}, version={min(versions)!r})"
+        way_back = f"read {opened} with the settings of the state"
     way_on = "To go on with these changes, and repeat or lose no token, pass allow_changes=True."
     return UsageError(printable(f"Cannot resume: {'; '.join(changes)}.\nTo go on as before, {way_back}. {way_on}"))
 
@@ -184,60 +184,59 @@ def needs_earlier_version(order: Order, name: str) -> UsageError:
 
 
 def _resumed(given: Order, setup: Setup, mark: Mark, allowed: Allowed) -> tuple[Order, list[str]]:
+    """The order that goes on from a mark, and what has changed."""
     order, changes = as_saved(given, setup.settings, setup.weights)
-    order.small_start = setup.small_start
     names = _names(order, setup)
     states = {names[name]: state for name, state in setup.sources.items()}
     start, mark = (replace(m, cursors={names[n]: c for n, c in m.cursors.items()}) for m in (setup.start, mark))
-    continued = order.resumed(states, [start, mark] if mark.row > start.row else [start])
+    unchanged = order.resumed(states, [start, mark] if mark.row > start.row else [start])
+    unchanged.small_start = setup.small_start
 
     changes += other_sources([names[name] for name in setup.read], sources_read(order, len(setup.settings.stages)))
     if not changes and mark.stage is not None and _has_unplanned_stage(order, mark):
-        changes.append("a stage that was not planned would have begun by now")
-
+        changes.append(UNPLANNED_STAGE)
+    sources = {name: reading.source for name, reading in order.readings.items() if name in states}
     # A source that was left out for a while may have been saved with other settings than the rest of the run.
-    shared = [name for name in order.readings if name in states]
-    repacked = {name for name in shared if states[name].settings != reading_settings(order.settings)}
-    continued.expect(
-        {name: mark.cursors[name].place for name in shared if name in mark.cursors and name not in repacked}
-    )
-    edited = [
-        name
-        for name in shared
-        if not _has_same_data(continued, order.readings[name].source, states[name], mark.cursors.get(name, Cursor()))
-    ]
-    earlier = {name: _earlier(order, name, states[name]) for name in edited}
-    changes += [_difference(earlier[name], order.readings[name].source) for name in edited]
+    repacked = {name for name in sources if states[name].settings != reading_settings(order.settings)}
+    cursors = dict.fromkeys(sources, Cursor()) | mark.cursors
+    unchanged.expect({name: c.place for name, c in mark.cursors.items() if name in sources and name not in repacked})
+    edited = {
+        name: _earlier(order, name, states[name])
+        for name, source in sources.items()
+        if not _has_same_data(unchanged, source, states[name], cursors[name])
+    }
+    changes += [_difference(old, sources[name]) for name, old in edited.items()]
     if repacked and not changes:
         changes.append(f'source "{min(repacked)}" was last read with other settings')
     if not changes:
-        return continued, []
+        return unchanged, []
     if not allowed:
-        kept = {old.kept.version for old in earlier.values() if old and old.kept and old.kept.totals}
-        where = f"read prebake.open({files.display(order.folder.url)!r}, version={min(kept)!r})" if kept else ""
-        raise needs_allowing(changes, where and f"{where} with the settings of the state")
+        kept = [old.kept.version for old in edited.values() if old and old.kept and old.kept.totals]
+        raise needs_allowing(changes, order, kept)
 
-    order.small_start = given.small_start
-    vars(order).pop("readings")
-    cursors = dict(mark.cursors)
-    for name in {*edited, *repacked}:
-        reading, cursor = order.readings[name], cursors.get(name, Cursor()).within_pass()
-        old = earlier.get(name, reading.source)
-        if order.weights and old and name in edited and _is_between_passes(states[name], cursor):
-            # What was added comes before the old documents come again.
+    cursors = {name: cursor.within_pass() for name, cursor in cursors.items()}
+    first_epoch = min((cursors[name].place.epoch for name in sources), default=0)
+    for name, source in sources.items():
+        old, state, cursor = edited.get(name, source), states[name], cursors[name]
+        # A source between two passes stays in the one that it has ended. So what was added comes before the old
+        # documents come again, and without weights it waits for the others to end the epoch.
+        stays = name in edited if order.weights else cursor.place.epoch > first_epoch
+        if old and stays and cursor.place.epoch and not _has_begun(state, cursor):
             everything = Progress(np.ones(len(old.column("splits")), np.bool_)).encode()
             cursor = replace(cursor, place=Place(cursor.place.epoch - 1), window=None)
-            states[name] = replace(states[name], epoch=cursor.place.epoch, progress=everything)
-        progress = _progress(order, old, reading, states[name], cursor, allowed == "reread")
-        states[name], cursors[name] = restarted(reading, cursor, progress)
+            state = replace(state, epoch=cursor.place.epoch, progress=everything)
+        elif name not in edited and name not in repacked:
+            continue
+        progress = _progress(order, old, source, state, cursor, allowed == "reread")
+        states[name], cursors[name] = restarted(order.readings[name], cursor, progress)
     return changed(order, mark.row, states, cursors), changes
 
 
 def _progress(
-    order: Order, old: Source | None, new: Reading, state: SourceState, cursor: Cursor, reread: bool
+    order: Order, old: Source | None, new: Source, state: SourceState, cursor: Cursor, reread: bool
 ) -> Progress:
     """What the pass of a cursor has read, as tasks and tokens of the present source."""
-    nothing = Progress.none(len(new.source.column("splits")))
+    nothing = Progress.none(len(new.column("splits")))
     if not _has_begun(state, cursor):
         return nothing
     try:
@@ -250,13 +249,13 @@ def _progress(
             if not reread:
                 raise Gone from None
             progress = reading.passes.before(cursor.place)
-        if old is not new.source:
-            progress = carried_over(progress, old, new.source, order.split, reread)
+        if old is not new:
+            progress = carried_over(progress, old, new, order.split, reread)
     except Gone:
         if reread:
             return nothing
-        raise needs_earlier_version(order, new.source.name) from None
-    return tidied(progress, new.source, order.split)
+        raise needs_earlier_version(order, new.name) from None
+    return tidied(progress, new, order.split)
 
 
 def _has_begun(state: SourceState, cursor: Cursor) -> bool:
@@ -264,11 +263,8 @@ def _has_begun(state: SourceState, cursor: Cursor) -> bool:
     return bool(cursor.offset or cursor.place.window or (state.progress and state.epoch == cursor.place.epoch))
 
 
-def _is_between_passes(state: SourceState, cursor: Cursor) -> bool:
-    return cursor.place.epoch > 0 and not _has_begun(state, cursor)
-
-
 def _has_same_data(order: Order, source: Source, state: SourceState, cursor: Cursor) -> bool:
+    """Whether a source gives the rows that it gave the state's run. Of a growing one, only what was read is checked."""
     ours, theirs, reading = source.fingerprint, state.fingerprint, _as_read(source, order, state)
     if ours.content and theirs.content:
         if ours.content != theirs.content or ours.shape == theirs.shape:
@@ -291,15 +287,14 @@ def _as_read(source: Source, order: Order, state: SourceState) -> Reading:
     how = own.sizes, own.key, own.epoch, own.progress, reading_settings(own.settings)
     if own.source is source and how == (state.sizes, state.key, state.epoch, state.progress, state.settings):
         return own
-    reading = Reading(
-        source, order.split, RowSettings(**state.settings), state.sizes, state.epoch, state.progress, own.sampled
-    )
+    settings = RowSettings(**state.settings)
+    reading = Reading(source, order.split, settings, state.sizes, state.epoch, state.progress, own.sampled)
     reading.key = state.key
     return reading
 
 
 def _names(order: Order, setup: Setup) -> dict[str, str]:
-    """The present name of each saved source. One that has none may have been renamed, as when a second joins it."""
+    """The present name of each saved source. A lone unnamed one is renamed when a second joins it."""
     names = {name: name for name in setup.sources}
     present = {source.name for source in order.data.sources}
     unknown = [reading.source for name, reading in order.readings.items() if name not in names]
@@ -325,7 +320,7 @@ def _difference(old: EarlierSource | None, new: Source) -> str:
     """How a source has changed, with the files concerned as far as they can be told without building anything."""
     told = f'the data is not the same: source "{new.name}"'
     if not (old and old.kept and old.kept.totals and new.totals):
-        return f"{told} has other files, settings or documents"
+        return f"{told} has other files, documents, settings or test sets"
     lost = np.flatnonzero(same_tasks(old, new) == NO_TASK)
     fresh = np.flatnonzero(matching(new.column("contents"), old.column("contents")) == NO_TASK)
     before, after = set(_files(old.kept, lost)), set(_files(new, fresh))
@@ -347,6 +342,7 @@ def _some(urls: set[str]) -> str:
 def _has_unplanned_stage(order: Order, mark: Mark) -> bool:
     """Whether a stage after the mark's own begins before its row."""
     tokens = sum(cursor.tokens for cursor in mark.cursors.values())
+    # A stage by tokens may begin up to one row late.
     row = max((c.window.tokens // c.window.rows + 1 for c in mark.cursors.values() if c.window), default=0)
     later = order.settings.stages[mark.stage :]
     return any(mark.row > (stage.from_row or 0) and tokens - row >= (stage.from_tokens or -row) for stage in later)

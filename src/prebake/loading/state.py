@@ -160,7 +160,7 @@ def read_state(saved: Mapping[str, Any]) -> tuple[Setup, Position]:
     """The two parts of a state. It is refused if it is damaged, or contradicts itself."""
     checksum, _, text = saved["ledger"].partition(":")
     if checksum != identity.checksum_of(text.encode()):
-        raise UsageError("The saved state is damaged: it does not match its checksum.\nLoad another checkpoint.")
+        raise damaged("it does not match its checksum")
     moving, steady = (zlib.decompress(base64.b64decode(part)) for part in text.split(":"))
     if (version := msgspec.msgpack.decode(moving)["order_version"]) != ORDER_VERSION:
         raise other_version(version)
@@ -169,6 +169,10 @@ def read_state(saved: Mapping[str, Any]) -> tuple[Setup, Position]:
     if other := next((key for key, value in stated.items() if saved.get(key, value) != value), None):
         raise contradiction(f"it was saved with {other} {stated[other]:,}, and now has {saved[other]!r}")
     return msgspec.msgpack.decode(steady, type=Setup), position
+
+
+def damaged(cause: str) -> UsageError:
+    return UsageError(f"The saved state is damaged: {cause}.\nLoad another checkpoint.")
 
 
 def other_version(version: Any) -> UsageError:

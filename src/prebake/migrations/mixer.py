@@ -15,16 +15,12 @@ from prebake.recipe.schema import Stage
 _RESOLUTION = 2**40
 
 
-def integer_weights(shares: Sequence[float]) -> list[int]:
-    """Weights in the proportions of `shares`. Only a share of 0 becomes 0."""
-    total = math.fsum(shares)
-    return [max(1, round(share / total * _RESOLUTION)) if share else 0 for share in shares]
-
-
 def weights_in_rows(shares: Sequence[float], rows: Sequence[int], amounts: Sequence[int]) -> list[int]:
     """Turn `shares` of tokens or documents into weights of rows. A source's `rows` hold its `amounts` of those."""
     triples = zip(shares, rows, amounts, strict=True)
-    return integer_weights([share * count / amount if amount else 0.0 for share, count, amount in triples])
+    in_rows = [share * count / amount if amount else 0.0 for share, count, amount in triples]
+    total = math.fsum(in_rows)
+    return [max(1, round(share / total * _RESOLUTION)) if share else 0 for share in in_rows]
 
 
 class Mixer:
@@ -105,6 +101,7 @@ class Epochs:
     """Sources with so many rows, `interleaved` or one after another. It has the methods of a `Mixer`.
 
     After a change of a run, the sources first give the rows that are `left` of the epoch which was under way.
+    Only `counts` knows of those, since a run that has changed does not keep this order.
     """
 
     def __init__(self, sizes: Sequence[int], interleaved: bool, left: Sequence[int] | None = None) -> None:
@@ -113,13 +110,7 @@ class Epochs:
         self._whole, self._rest, self._rest_length = deal(sizes), deal(self._left), sum(self._left)
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
-        if not self._rest_length:
-            return self._whole.locate(positions)
-        sources, earlier = self._whole.locate(np.maximum(positions - self._rest_length, 0))
-        earlier += np.array(self._left)[sources]
-        early = positions < self._rest_length
-        sources[early], earlier[early] = self._rest.locate(positions[early])
-        return sources, earlier
+        return self._whole.locate(positions)
 
     def counts(self, length: int) -> list[int]:
         if length < self._rest_length:
@@ -130,12 +121,7 @@ class Epochs:
 
     def length_through(self, rows: Sequence[int], epoch_end: str) -> int:
         """The shortest prefix in which all sources have given so many rows. `epoch_end` is for weighted sources."""
-        return max((self._until(source, count) for source, count in enumerate(rows) if count), default=0)
-
-    def _until(self, source: int, count: int) -> int:
-        if count <= self._left[source]:
-            return self._rest.length_until(source, count)
-        return self._rest_length + self._whole.length_until(source, count - self._left[source])
+        return max((self._whole.length_until(source, count) for source, count in enumerate(rows) if count), default=0)
 
 
 class _InTurn:
@@ -165,6 +151,8 @@ class Mix(NamedTuple):
 
 
 class Phase(NamedTuple):
+    """The rows of one stage."""
+
     stage: int  # 0 before the first stage
     row: int
     stop: int | None  # None if no stage follows
@@ -211,22 +199,12 @@ class Schedule:
         *_, phase = self.phases(position)
         return phase
 
-    def stages_begun(self, position: int) -> int:
-        """How many stages the rows before this position have met."""
-        if self._stages and position > self._row:
-            return self.phase_before(position).stage
-        return self._stage_at(0, self._row, self._tokens)
-
     def places_at(self, position: int) -> list[int]:
         """Each source's place once the rows before this position have been read."""
         return self.phase_before(position).places_at(position) if position > self._row else list(self._places)
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         """For each position its source, and the place in that source."""
-        if not (self._stages or self._row or any(self._places)):
-            return self.phase_before(0).mix.dealer.locate(positions)
-        if positions.min(initial=self._row) < self._row:
-            raise IndexError(f"the run changed at row {self._row:,}, and keeps no record of the rows before")
         sources, places = np.empty(len(positions), np.int64), np.empty(len(positions), np.int64)
         for phase in self.phases(int(positions.max(initial=0)) + 1):
             within = (positions >= phase.row) & (phase.stop is None or positions < phase.stop)
@@ -234,12 +212,9 @@ class Schedule:
             places[within] = np.array(phase.places)[sources[within]] + earlier
         return sources, places
 
-    def length_through(self, places: Sequence[int], epoch_end: str, stop: int | None = None) -> int:
-        """Where "all" sources of the mix then in force, or the "first" one, have reached these places.
-
-        With `stop`, later stages are not looked at, and a result of `stop` or more says only that.
-        """
-        for phase in self.phases(stop):
+    def length_through(self, places: Sequence[int], epoch_end: str) -> int:
+        """Where "all" sources of the mix then in force, or the "first" one, have reached these places."""
+        for phase in self.phases():
             rows = [max(0, place - reached) for place, reached in zip(places, phase.places, strict=True)]
             end = phase.row + phase.mix.dealer.length_through(rows, epoch_end)
             if phase.stop is None or end <= phase.stop:

@@ -25,7 +25,7 @@ from prebake.store.pages import PAGE_BLOCKS, block_key
 
 
 class Layout:
-    """The rows of some units, packed once and without the spans that were `read`. Both are given by position."""
+    """The rows of some units, without the spans that were `read`. Both are keyed by the position of the shard."""
 
     def __init__(
         self,
@@ -35,12 +35,8 @@ class Layout:
         settings: RowSettings,
         read: Mapping[int, Ints] = {},
     ) -> None:
-        self.source, self.settings, packer, positions = (
-            source,
-            settings,
-            Packer(split, settings, source.fine_tuning),
-            list(units),
-        )
+        self.source, self.settings = source, settings
+        packer, positions = Packer(split, settings, source.fine_tuning), list(units)
         stored = {}
         if isinstance(source, StoredSource) and not read and _stores(source, packer):
             stored = {block.key: block for task in source.entry.index.tasks for block in task.blocks.values()}
@@ -114,7 +110,7 @@ def window_of(source: int, mixes: Sequence[Mix], settings: RowSettings) -> int |
 
 
 class FormerOrder(Order):
-    """`former` holds, by source, the bytes that each shard had in release 2, if a `shuffle_window` needs them."""
+    """The order of release 2. With a `shuffle_window`, `former` holds the size that each shard had then."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("_layouts", "_schedule")}
@@ -157,7 +153,7 @@ class FormerOrder(Order):
         return found
 
     def mark_at(self, position: int) -> Mark:
-        return Mark(position, self._schedule.stages_begun(position))
+        return Mark(position, self._schedule.phase_before(position).stage)
 
     def with_settings(self, **settings: Any) -> Self:
         other = super().with_settings(**settings)

@@ -33,12 +33,12 @@ class Versions:
         self.formers = functools.cache(lambda source: [former(source.folder, shard) for shard in source.entry.shards])
 
     def find(self, fingerprint: Any, names: set[str] | None) -> list[StoredSource]:
-        """The sources with this fingerprint. Without `names`, they were one source, or all that their version had."""
+        """The sources with this fingerprint. Without `names`, they were one source, or the first ones."""
         for sources in self._versions():
-            choices = [[source for source in sources if source.name in names]] if names else [sources]
-            choices += (
-                [] if names else [*([source] for source in sources), *(sources[:n] for n in range(2, len(sources)))]
-            )
+            if names:
+                choices = [[source for source in sources if source.name in names]]
+            else:
+                choices = [sources, *([source] for source in sources), *(sources[:n] for n in range(2, len(sources)))]
             for chosen in choices:
                 if any(self._fingerprint(chosen, release) == fingerprint for release in (0, -1)):
                     return chosen
@@ -93,7 +93,7 @@ class Replay:
         row: int,
         sizes: Callable[[StoredSource], Sequence[int]],
     ) -> None:
-        self._split, self._versions, self._sizes, self._weighted = order.split, versions, sizes, bool(weights)
+        self._split, self._versions, self._sizes = order.split, versions, sizes
         layouts = [Layout(source, units_of(source), order.split, settings) for source in sources]
         cursors = [start.cursors.get(layout.source.name) for layout in layouts]
         left = [
@@ -136,7 +136,7 @@ class Replay:
         return source, epoch, _in_tasks(source, read)
 
     def _unread(self, latest: StoredSource, rest: Sequence[Portion], epoch: int, left: int) -> dict[int, Ints]:
-        """The tokens of the last `left` rows of a rest, by shard. Its portions were read side by side."""
+        """By shard, the tokens of the `left` rows that a changed pass has yet to read. Its portions were interleaved."""
         readings = [self._last_stint(latest.name, portion, epoch) for portion in rest]
         lengths = [len(rows) for _, _, rows in readings]
         taken = Epochs(lengths, all(layout.settings.shuffle for _, layout, _ in readings)).counts(sum(lengths) - left)
@@ -179,12 +179,8 @@ class _Shards(Source):
     """A source with each shard as a task."""
 
     def __init__(self, source: StoredSource, formers: Sequence[Former]) -> None:
-        self._source, self.folder, self.unit_size, self.fingerprint = (
-            source,
-            source.folder,
-            1,
-            Fingerprint(content="known"),
-        )
+        self._source, self.folder, self.unit_size = source, source.folder, 1
+        self.fingerprint = Fingerprint(content="known")
         self._contents = np.array([identity.number_of(each.contents[0]) for each in formers], np.int64)
 
     def column(self, name: str) -> Any:

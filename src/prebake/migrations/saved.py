@@ -5,15 +5,14 @@ from typing import Any
 
 import msgspec
 
-from prebake.errors import UsageError
 from prebake.identity import key_of
-from prebake.loading.state import Count, contradiction, other_version
+from prebake.loading.state import ORDER_VERSION, Count, contradiction, damaged, other_version
 from prebake.order.reading import Weights
 from prebake.recipe.schema import Positive, RowSettings
 
 
 class Stint(msgspec.Struct, frozen=True):
-    """One way in which a portion was packed and shuffled, and how many of those rows were taken."""
+    """One packing of what was left of a portion, and how many of its rows were read."""
 
     settings: dict[str, Any]
     window: int | None = None
@@ -21,7 +20,7 @@ class Stint(msgspec.Struct, frozen=True):
 
 
 class Portion(msgspec.Struct, frozen=True):
-    """Documents that were left of a pass at a change. Each stint packs what the stints before it did not take."""
+    """Documents that a pass had yet to read at a change. They were packed again at each change of row settings."""
 
     data: str  # the fingerprint of the source that holds them
     stints: tuple[Stint, ...]
@@ -29,14 +28,14 @@ class Portion(msgspec.Struct, frozen=True):
 
 
 class Cursor(msgspec.Struct, frozen=True):
-    """Where a source stood at a change. Pass `epoch` ends at place `(epoch + 1) * rows`, and its `rest` just before."""
+    """Where a source stood at a change. `place` counts rows, so that pass `epoch` ends at `(epoch + 1) * rows`."""
 
     data: str
     place: int
     epoch: int = 0
     settings: dict[str, Any] = {}
     window: int | None = None
-    rest: tuple[Portion, ...] = ()
+    rest: tuple[Portion, ...] = ()  # what that pass had yet to read, if that was packed again
     strand: tuple[int, float] | None = None  # in a stream: the number that keyed its shuffles, and its share
 
 
@@ -81,12 +80,12 @@ def parsed(value: Any, schema: Any) -> Any:
     try:
         return msgspec.convert(value, schema)
     except msgspec.ValidationError as error:
-        raise UsageError(f"The saved state is damaged: {error}.\nLoad another checkpoint.") from None
+        raise damaged(str(error)) from None
 
 
 def read_old_state(saved: Mapping[str, Any]) -> State:
-    if saved["order"].get("order_version") != 1:
-        raise other_version(saved["order"].get("order_version"))
+    if (version := saved["order"].get("order_version")) != 1:
+        raise damaged("its ledger is missing") if version == ORDER_VERSION else other_version(version)
     state: State = parsed(dict(saved), State)
     (step, first), size = state.steps_from, state.global_batch_size
     stop = first + (state.step - step) * size

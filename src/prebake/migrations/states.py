@@ -13,6 +13,7 @@ from prebake.errors import UsageError
 from prebake.loading.carrying import EarlierSource, carried_over, tidied
 from prebake.loading.order import Order
 from prebake.loading.resuming import (
+    UNPLANNED_STAGE,
     Allowed,
     as_saved,
     changed,
@@ -48,24 +49,19 @@ def migrated(
     """The order to go on in, where, and what has changed. A state with a `setup` is a later one of such a run."""
     if setup and position:
         order, changes = as_saved(given, setup.settings, setup.weights)
-        return _prepared(order, changes, None, setup, position.mark.row, allowed), position, changes
+        return _prepared(order, changes, setup, position.mark.row, allowed), position, changes
     state = read_old_state(saved)
     check_split(given, state.order.get("split"))
     settings, streamed = state.settings, isinstance(state.ledger, list)
     if streamed and not (settings.shuffle_window or given.chosen_window):
         settings = replace(settings, shuffle_window=given.settings.shuffle_window)  # the one that fits the cache
     order, changes = as_saved(given, settings, state.weights)
-    order = (
-        _streamed(order, changes, state, allowed)
-        if streamed
-        else _prepared(order, changes, state, None, state.rows, allowed)
-    )
-    steps: dict[str, Any] = {
-        "step": state.step,
-        "global_batch_size": state.global_batch_size,
-        "steps_from": state.steps_from,
-    }
-    return order, Position(**steps, mark=Mark(state.rows)), changes
+    if streamed:
+        order = _streamed(order, changes, state, allowed)
+    else:
+        order = _prepared(order, changes, state, state.rows, allowed)
+    size, mark = state.global_batch_size, Mark(state.rows)
+    return order, Position(step=state.step, global_batch_size=size, steps_from=state.steps_from, mark=mark), changes
 
 
 def described(data: Data, saved: Mapping[str, Any]) -> tuple[Split, RowSettings, Weights, set[str]]:
@@ -75,19 +71,19 @@ def described(data: Data, saved: Mapping[str, Any]) -> tuple[Split, RowSettings,
     return state.order["split"], state.settings, state.weights, names
 
 
-def _prepared(
-    order: Order, changes: list[str], state: State | None, setup: Setup | None, row: int, allowed: Allowed
-) -> Order:
+def _prepared(order: Order, changes: list[str], saved: State | Setup, row: int, allowed: Allowed) -> Order:
+    """The order for a state of a prepared dataset. What differs in the data is added to `changes`."""
     if order.growing:
         raise UsageError(
             "Cannot resume: this run keeps the order of an earlier release, which only a finished dataset has.\n"
             "Read its rows with prebake.prepare or prebake.open."
         )
-    saved, versions, present = state or setup, Versions(order), {source.name: source for source in order.data.sources}
-    assert saved
-    weights, settings, start = saved.weights, saved.settings, state.start if state else Start()
+    versions, present = Versions(order), {source.name: source for source in order.data.sources}
+    weights, settings, start = saved.weights, saved.settings, saved.start if isinstance(saved, State) else Start()
     try:
-        sources = _sources_of(order, versions, state, changes) if state else _sources_now(order, setup)
+        sources = (
+            _sources_of(order, versions, saved, changes) if isinstance(saved, State) else _sources_now(order, saved)
+        )
     except Gone:
         if allowed != "reread":
             raise needs_earlier_version(order, order.sources[0].name) from None
@@ -102,36 +98,28 @@ def _prepared(
     ]
 
     def sizes(source: StoredSource) -> Sequence[int]:
-        return setup.former["sizes"].get(source.name, ()) if setup else versions.sizes(source)
+        kept = saved.former["sizes"].get(source.name) if isinstance(saved, Setup) else None
+        return kept or (versions.sizes(source) if settings.shuffle_window or start.cursors else ())
 
     if not changes and not start.cursors:
         kept = FormerOrder(order.data, order.sources, order.weights, order.split, order.settings)
         stored = [source for source in order.sources if isinstance(source, StoredSource) and settings.shuffle_window]
         known = {source.name: source for source in sources}
-        kept.former = {
-            "sizes": {s.name: sizes(known[s.name]) if s.name in known else versions.sizes(s) for s in stored}
-        }
+        kept.former = {"sizes": {source.name: sizes(known.get(source.name, source)) for source in stored}}
         if kept.mark_at(row).stage == len(settings.stages):
             return kept
-        changes.append("a stage that was not planned would have begun by now")
+        changes.append(UNPLANNED_STAGE)
     if changes and not allowed:
-        earlier = {old.version for old in sources} - {order.sources[0].version}
-        where = (
-            f"read prebake.open({order.folder.url!r}, version={min(earlier)!r}) with the settings of the state"
-            if earlier
-            else ""
-        )
-        raise needs_allowing(changes, where)
+        raise needs_allowing(changes, order, {old.version for old in sources} - {order.sources[0].version})
 
     replay, read = Replay(order, versions, sources, weights, settings, start, row, sizes), {}
     for name in (name for name in replay.names() if name in present):
         try:
             old, epoch, progress = replay.read(name)
             progress = tidied(progress, old, order.split)
-            read[name] = (
-                epoch,
-                progress if old is present[name] else carried_over(progress, old, present[name], order.split, False),
-            )
+            if old is not present[name]:
+                progress = carried_over(progress, old, present[name], order.split, False)
+            read[name] = epoch, progress
         except Gone:
             if allowed != "reread" and name in order.readings:
                 raise needs_earlier_version(order, name) from None
@@ -139,6 +127,7 @@ def _prepared(
 
 
 def _sources_of(order: Order, versions: Versions, state: State, changes: list[str]) -> list[StoredSource]:
+    """The sources that an old state was saved on. With bad records, the present ones may have to stand in."""
     mixes = [state.weights or {}, *(stage.weights for stage in state.settings.stages)]
     names = {name for mix in mixes for name, weight in mix.items() if weight} if state.weights else None
     with suppress(Gone):
@@ -152,8 +141,8 @@ def _sources_of(order: Order, versions: Versions, state: State, changes: list[st
     return sources
 
 
-def _sources_now(order: Order, setup: Setup | None) -> list[StoredSource]:
-    assert setup
+def _sources_now(order: Order, setup: Setup) -> list[StoredSource]:
+    """The sources that this release saved a state on, in a run that keeps the old order."""
     found, present = [], {source.name: source for source in order.data.sources}
     for name in setup.read:
         source: Source | None = present.get(name)
@@ -166,15 +155,14 @@ def _sources_now(order: Order, setup: Setup | None) -> list[StoredSource]:
 
 
 def _streamed(order: Order, changes: list[str], state: State, allowed: Allowed) -> Order:
+    """The order for a state of a stream or a follower. What differs in the data is added to `changes`."""
     present = {source.name: source for source in order.data.sources if stored_sizes(source, "train").any()}
-    trained = (
-        [name for name, _ in state.sources] if state.sources else [n for n in state.weights or present if n in present]
-    )
+    trained = [name for name, _ in state.sources or ()] or [n for n in state.weights or present if n in present]
     mixes = [state.weights, *(stage.weights for stage in state.settings.stages)]
     before = [name for name in trained if any(not weights or weights.get(name) for weights in mixes)]
     changes += other_sources(before, sources_read(order, len(state.settings.stages)))
     if changes and not allowed:
-        raise needs_allowing(changes)
+        raise needs_allowing(changes, order)
     replay, read = StreamReplay(state, trained or list(present)), Read()
     for group, names in enumerate(replay.groups):
         if not any(name in order.readings for name in names) and not set(names) <= present.keys():
@@ -194,6 +182,7 @@ def _streamed(order: Order, changes: list[str], state: State, allowed: Allowed) 
 
 
 def _going_on(order: Order, row: int, tokens: int, read: Read) -> Order:
+    """A new order over what the sources have not `read`, after so many `tokens`."""
     states, cursors = {}, {}
     for source in (source for source in order.data.sources if source.name in read):
         (epoch, progress), reading = read[source.name], order.readings.get(source.name) or order.reading_of(source)

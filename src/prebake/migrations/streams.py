@@ -74,9 +74,8 @@ class StreamReplay:
         pools, offsets = self._pools[group], offsets_of([pool.rows for pool in self._pools[group]])
         number = min(int(run_of(offsets, np.array(place - 1))), len(pools) - 1)
         pool, start = pools[number], pools[number - 1].end if number else _Position()
-        repeats, taken = divmod(
-            place - 1 - int(offsets[number]), pool.rows
-        )  # a pool of a whole epoch served later ones
+        # A pool of a whole epoch served the later ones too.
+        repeats, taken = divmod(place - 1 - int(offsets[number]), pool.rows)
 
         tasks = [
             (n, task)
@@ -109,11 +108,7 @@ class StreamReplay:
             }
             layouts.append(Layout(source, dict(enumerate(units.values())), "train", self._settings))
             numbers.append(list(units))
-        if [sum(getattr(each, name) for each in layouts) for name in ("rows", "documents", "tokens")] != [
-            pool.rows,
-            pool.documents,
-            pool.tokens,
-        ]:
+        if any(sum(getattr(each, n) for each in layouts) != getattr(pool, n) for n in ("rows", "documents", "tokens")):
             raise Gone
         formers = [
             former(each.source.folder, u.shard) for each in layouts for block in each.blocks for u in block.units

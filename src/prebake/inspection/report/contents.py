@@ -13,7 +13,7 @@ from prebake.inspection.report.excerpts import excerpts
 from prebake.inspection.report.lengths import Axis, histogram
 from prebake.inspection.report.passages import shortened
 from prebake.inspection.report.sample import take_samples
-from prebake.loading.prepared import count_examples
+from prebake.loading.info import count_examples
 from prebake.loading.stored import StoredDataset
 
 
