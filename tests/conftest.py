@@ -92,7 +92,7 @@ def ctrl_c_is_heard():
 
 @pytest.fixture(autouse=True, scope="session")
 def machine_cache(tmp_path_factory):
-    """Keeps layouts and downloaded chunks out of the user's own cache."""
+    """Keeps downloaded chunks out of the user's own cache."""
     os.environ["PREBAKE_CACHE"] = str(tmp_path_factory.mktemp("machine-cache"))
 
 

@@ -123,7 +123,7 @@ def test_a_run_takes_up_images_and_another_processor_is_a_change(chats, prepare,
     loader.load_state_dict(state, allow_changes=True)
     assert {batch.sources[0] for batch in loader} == {"text", "seen"}
     other = prebake.torch.Loader(prepare(both, processor_args={"do_image_splitting": False}).rows(), 1)
-    with pytest.raises(prebake.UsageError, match='(?s)source "seen".*allow_changes=True'):
+    with pytest.raises(prebake.UsageError, match=r'(?s)source "seen".*allow_changes=True'):
         other.load_state_dict(loader.state_dict())
     other.load_state_dict(loader.state_dict(), allow_changes=True)
 

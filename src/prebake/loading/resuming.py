@@ -198,12 +198,11 @@ def _resumed(given: Order, setup: Setup, mark: Mark, allowed: Allowed) -> tuple[
     sources = {name: reading.source for name, reading in order.readings.items() if name in states}
     # A source that was left out for a while may have been saved with other settings than the rest of the run.
     repacked = {name for name in sources if states[name].settings != reading_settings(order.settings)}
-    cursors = dict.fromkeys(sources, Cursor()) | mark.cursors
     unchanged.expect({name: c.place for name, c in mark.cursors.items() if name in sources and name not in repacked})
     edited = {
         name: _earlier(order, name, states[name])
         for name, source in sources.items()
-        if not _has_same_data(unchanged, source, states[name], cursors[name])
+        if not _has_same_data(unchanged, source, states[name], mark.cursors.get(name, Cursor()))
     }
     changes += [_difference(old, sources[name]) for name, old in edited.items()]
     if repacked and not changes:
@@ -214,9 +213,12 @@ def _resumed(given: Order, setup: Setup, mark: Mark, allowed: Allowed) -> tuple[
         kept = [old.kept.version for old in edited.values() if old and old.kept and old.kept.totals]
         raise needs_allowing(changes, order, kept)
 
-    cursors = {name: cursor.within_pass() for name, cursor in cursors.items()}
-    first_epoch = min((cursors[name].place.epoch for name in sources), default=0)
+    cursors = {name: cursor.within_pass() for name, cursor in mark.cursors.items()}
+    first_epoch = min((cursors[name].place.epoch for name in sources if name in cursors), default=0)
     for name, source in sources.items():
+        if name not in cursors:  # it has not been read yet
+            del states[name]
+            continue
         old, state, cursor = edited.get(name, source), states[name], cursors[name]
         # A source between two passes stays in the one that it has ended. So what was added comes before the old
         # documents come again, and without weights it waits for the others to end the epoch.

@@ -136,7 +136,7 @@ class Replay:
         return source, epoch, _in_tasks(source, read)
 
     def _unread(self, latest: StoredSource, rest: Sequence[Portion], epoch: int, left: int) -> dict[int, Ints]:
-        """By shard, the tokens of the `left` rows that a changed pass has yet to read. Its portions were interleaved."""
+        """By shard, the tokens of the `left` rows that a changed pass has to give. Its portions were interleaved."""
         readings = [self._last_stint(latest.name, portion, epoch) for portion in rest]
         lengths = [len(rows) for _, _, rows in readings]
         taken = Epochs(lengths, all(layout.settings.shuffle for _, layout, _ in readings)).counts(sum(lengths) - left)

@@ -23,7 +23,7 @@ _REMEMBERED = 200_000
 
 
 def machine_cache() -> str:
-    """The folder for layouts and downloaded chunks. Deleting it loses nothing."""
+    """The folder for downloaded chunks. Deleting it loses nothing."""
     if chosen := os.environ.get("PREBAKE_CACHE"):
         return os.path.abspath(chosen)
     folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "prebake")

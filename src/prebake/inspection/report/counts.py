@@ -1,4 +1,4 @@
-"""What `info` says at any row settings, without packing a large dataset again and without storing a layout."""
+"""What `info` says at any row settings, without packing a large dataset again."""
 
 from collections import Counter
 from collections.abc import Sequence
