@@ -90,7 +90,10 @@ def assert_reads_as_recorded(data, case):
     assert_contents(data, case)
     for split, reading in readings(case, "prepared").items():
         assert_resumes(data.rows(split), reading)
-        digests, states = batches_and_states(data.rows(split), reading["state"] | {"step": 0, "rows": 0})
+        order = {key: value for key, value in reading["state"]["order"].items() if key != "stages"}
+        digests, states = batches_and_states(
+            data.rows(split), reading["state"] | {"step": 0, "rows": 0, "order": order}
+        )
         assert digests == reading["batches"]
         assert batches(data.rows(split), states[-2:][0]) == digests[-2:]
 

@@ -118,6 +118,8 @@ def test_a_stored_dataset_opens_whole(dataset, name):
                 for record in reading.records_of(source, split, held_out)
             ]
     settings = {key: value for key, value in RECORDED["row_settings"][name].items() if value not in (None, [])}
+    for stage in settings.get("stages", ()):
+        stage.setdefault("from_tokens", None)
     assert json.loads(json.dumps({key: info["settings"][key] for key in settings})) == settings
 
 
@@ -141,7 +143,7 @@ def test_a_plain_state_goes_on_in_the_very_same_order(dataset, name, where):
 @pytest.mark.parametrize("name", cases.PLAIN)
 def test_a_plain_state_keeps_its_order_when_it_is_saved_again_and_moves_between_folders(dataset, name):
     leg, state, steps = RUNS[name][-1], RECORDED[name]["state"], []
-    for where, count in zip([*FOLDERS, "stored"], (1, 2, 1, None), strict=True):
+    for where, count in zip(["stored", "new", "stored", "prepared-over"], (1, 2, 1, None), strict=True):
         rows = dataset(leg.recipe, where)[0].rows(**leg.settings)
         read, state = reading.with_loader(rows, leg.batch_size, state, count)
         steps += read

@@ -110,7 +110,7 @@ def window_of(source: int, mixes: Sequence[Mix], settings: RowSettings) -> int |
 
 
 class FormerOrder(Order):
-    """The order of release 2. With a `shuffle_window`, `former` holds the size that each shard had then."""
+    """The order of release 2. `former` holds the fingerprint that each source had then, and the sizes of its shards."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("_layouts", "_schedule")}

@@ -40,14 +40,14 @@ class Versions:
             else:
                 choices = [sources, *([source] for source in sources), *(sources[:n] for n in range(2, len(sources)))]
             for chosen in choices:
-                if any(self._fingerprint(chosen, release) == fingerprint for release in (0, -1)):
+                if any(self.fingerprint(chosen, release) == fingerprint for release in (0, -1)):
                     return chosen
         raise Gone
 
     def sizes(self, source: StoredSource) -> list[int]:
         return [shard.size for shard in self.formers(source)]
 
-    def _fingerprint(self, sources: Sequence[StoredSource], release: int) -> str:
+    def fingerprint(self, sources: Sequence[StoredSource], release: int = 0) -> str:
         return identity.key_of(
             [(s.name, s.fine_tuning, [f.contents[release] for f in self.formers(s)]) for s in sources]
         )

@@ -5,12 +5,13 @@ A plain state of a prepared dataset keeps its order. Any other is told what it h
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
 
 from prebake.errors import UsageError
-from prebake.loading.carrying import EarlierSource, carried_over, tidied
+from prebake.loading.carrying import carried_over, tidied
 from prebake.loading.order import Order
 from prebake.loading.resuming import (
     UNPLANNED_STAGE,
@@ -24,13 +25,13 @@ from prebake.loading.resuming import (
     other_vocabulary,
     restarted,
 )
-from prebake.loading.sources import Data, Gone, Source, StoredSource
+from prebake.loading.sources import Data, Gone, StoredSource
 from prebake.loading.state import Position, Setup, sources_read, vocabulary
 from prebake.messages import BAD_RECORD
 from prebake.migrations.order import FormerOrder
 from prebake.migrations.replay import Replay, Versions, has_same_documents
 from prebake.migrations.saved import Start, State, read_old_state
-from prebake.migrations.streams import StreamReplay
+from prebake.migrations.streams import StreamReplay, validation_read
 from prebake.order.mixing import Cursor, Mark
 from prebake.order.progress import Progress
 from prebake.order.reading import Weights
@@ -58,6 +59,10 @@ def migrated(
     order, changes = as_saved(given, settings, state.weights)
     if streamed:
         order = _streamed(order, changes, state, allowed)
+    elif order.growing and order.split == "validation":
+        if not order.is_small and state.rows:
+            changes.append("the validation rows of a stream are now another sample, which is read from its start")
+        order = _going_on(order, state.rows, 0, validation_read(order, state) if order.is_small else {})
     else:
         order = _prepared(order, changes, state, state.rows, allowed)
     size, mark = state.global_batch_size, Mark(state.rows)
@@ -81,9 +86,12 @@ def _prepared(order: Order, changes: list[str], saved: State | Setup, row: int, 
     versions, present = Versions(order), {source.name: source for source in order.data.sources}
     weights, settings, start = saved.weights, saved.settings, saved.start if isinstance(saved, State) else Start()
     try:
-        sources = (
-            _sources_of(order, versions, saved, changes) if isinstance(saved, State) else _sources_now(order, saved)
-        )
+        if isinstance(saved, State):
+            mixes = [weights or {}, *(stage.weights for stage in settings.stages)]
+            names = {name for mix in mixes for name, weight in mix.items() if weight} if weights else None
+            sources = _sources_of(order, versions, saved.order.get("data"), names, changes)
+        else:
+            sources = [_source_now(order, versions, saved, name, changes) for name in saved.read]
     except Gone:
         if allowed != "reread":
             raise needs_earlier_version(order, order.sources[0].name) from None
@@ -96,16 +104,19 @@ def _prepared(order: Order, changes: list[str], saved: State | Setup, row: int, 
     changes += [
         f'the data is not the same: source "{n}" has other documents' for n in trained if n in present and n not in same
     ]
+    former = saved.former if isinstance(saved, Setup) else {"sizes": {}, "data": {}}
 
     def sizes(source: StoredSource) -> Sequence[int]:
-        kept = saved.former["sizes"].get(source.name) if isinstance(saved, Setup) else None
-        return kept or (versions.sizes(source) if settings.shuffle_window or start.cursors else ())
+        needed = settings.shuffle_window or start.cursors
+        return former["sizes"].get(source.name) or (versions.sizes(source) if needed else ())
 
     if not changes and not start.cursors:
         kept = FormerOrder(order.data, order.sources, order.weights, order.split, order.settings)
-        stored = [source for source in order.sources if isinstance(source, StoredSource) and settings.shuffle_window]
-        known = {source.name: source for source in sources}
-        kept.former = {"sizes": {source.name: sizes(known.get(source.name, source)) for source in stored}}
+        known = {s.name: s for s in (*order.sources, *sources) if isinstance(s, StoredSource)}
+        kept.former = {
+            "sizes": {name: sizes(source) for name, source in known.items()},
+            "data": {name: former["data"].get(name) or versions.fingerprint([s]) for name, s in known.items()},
+        }
         if kept.mark_at(row).stage == len(settings.stages):
             return kept
         changes.append(UNPLANNED_STAGE)
@@ -126,32 +137,28 @@ def _prepared(order: Order, changes: list[str], saved: State | Setup, row: int, 
     return _going_on(order, row, replay.tokens, read)
 
 
-def _sources_of(order: Order, versions: Versions, state: State, changes: list[str]) -> list[StoredSource]:
-    """The sources that an old state was saved on. With bad records, the present ones may have to stand in."""
-    mixes = [state.weights or {}, *(stage.weights for stage in state.settings.stages)]
-    names = {name for mix in mixes for name, weight in mix.items() if weight} if state.weights else None
+def _sources_of(
+    order: Order, versions: Versions, fingerprint: Any, names: set[str] | None, changes: list[str]
+) -> list[StoredSource]:
+    """The sources with an old fingerprint. With bad records, the present ones may have to stand in."""
     with suppress(Gone):
-        return versions.find(state.order.get("data"), names)
+        return versions.find(fingerprint, names)
     # Release 2 hashed the words for bad records with their shards.
     sources = [s for s in (order.data.sources if names else order.sources) if isinstance(s, StoredSource)]
     sources = [source for source in sources if not names or source.name in names]
     if not any(BAD_RECORD in source.entry.skips for source in sources):
         raise Gone
-    changes.append(_UNMATCHED)
+    changes += [_UNMATCHED] * (_UNMATCHED not in changes)
     return sources
 
 
-def _sources_now(order: Order, setup: Setup) -> list[StoredSource]:
-    """The sources that this release saved a state on, in a run that keeps the old order."""
-    found, present = [], {source.name: source for source in order.data.sources}
-    for name in setup.read:
-        source: Source | None = present.get(name)
-        if not source or source.fingerprint.content != setup.sources[name].fingerprint.content:
-            source = EarlierSource(order.data, source or order.sources[0], setup.sources[name]).kept
-        if not isinstance(source, StoredSource):
-            raise Gone
-        found.append(source)
-    return found
+def _source_now(order: Order, versions: Versions, setup: Setup, name: str, changes: list[str]) -> StoredSource:
+    """A source as it was when this release saved a run in the old order. It may since have got another format."""
+    content = setup.sources[name].fingerprint.content
+    for source in chain(order.data.sources, order.data.earlier(setup.sources[name].version)):
+        if isinstance(source, StoredSource) and (source.name, source.fingerprint.content) == (name, content):
+            return source
+    return _sources_of(order, versions, setup.former["data"][name], {name}, changes)[0]
 
 
 def _streamed(order: Order, changes: list[str], state: State, allowed: Allowed) -> Order:

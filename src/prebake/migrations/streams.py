@@ -11,8 +11,9 @@ import msgspec
 import numpy as np
 
 from prebake import identity
+from prebake.loading.order import Order
 from prebake.loading.sources import Gone, Source
-from prebake.migrations.mixer import Mix, Mixer, Schedule, weights_in_rows
+from prebake.migrations.mixer import Epochs, Mix, Mixer, Schedule, weights_in_rows
 from prebake.migrations.order import Layout
 from prebake.migrations.saved import State, parsed
 from prebake.migrations.shards import former
@@ -122,6 +123,23 @@ class StreamReplay:
             for at, spans in layout.spans(rows[run_of(firsts, rows) == n] - firsts[n]).items():
                 progress[n].add(*numbers[n][at], spans)
         return start.epoch + repeats, progress, sure
+
+
+def validation_read(order: Order, state: State) -> dict[str, tuple[int, Progress]]:
+    """What a state had read of a small stream's validation rows, which were those of a prepared dataset."""
+    found = []
+    for source in (reading.source for reading in order.readings.values()):
+        tasks = np.flatnonzero(stored_sizes(source, "validation")).tolist()
+        listed = zip(tasks, source.units(list(map(Piece, tasks))), strict=True)
+        units = {(task, number): unit for task, own in listed for number, unit in enumerate(own) if unit}
+        found.append((Layout(source, dict(enumerate(units.values())), "validation", state.settings), list(units)))
+    counts, read = Epochs([layout.rows for layout, _ in found], state.settings.shuffle).counts(state.rows), {}
+    for (layout, numbers), count in zip(found, counts, strict=True):
+        progress = Progress.none(len(layout.source.column("splits")))
+        for at, spans in layout.spans(layout.shuffled(np.arange(min(count, layout.rows)), 0, None, ())).items():
+            progress.add(*numbers[at], spans)
+        read[layout.source.name] = 0, progress
+    return read
 
 
 def _spread(size: int, *key: int | str) -> Ints:
