@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from prebake.errors import MissingFile
 from prebake.loading.order import SourceState
@@ -29,10 +30,11 @@ from prebake.store.shard import ShardReader
 T = TypeVar("T")
 NO_TASK = -1
 _TASKS_AT_ONCE = 16
+_LARGEST_FILE = 2**42  # bytes
 
 
 class EarlierSource(Source):
-    """A source as a state knew it. Its shards come from the version that the folder keeps, or else from the present."""
+    """A source as a state knew it. Without the version that had it, only the tasks that are unchanged can be read."""
 
     def __init__(self, data: Data, present: Source, state: SourceState) -> None:
         self.name, self.kind, self.folder, self._present = present.name, present.kind, present.folder, present
@@ -113,7 +115,11 @@ def _is_restamped(old: Source, task: int, new: Source, place: int) -> bool:
 def carried_over(progress: Progress, old: Source, new: Source, split: Split, reread: bool) -> Progress:
     """The same progress in the `new` version. With `reread`, what can no longer be told counts as unread."""
     places, carried = same_tasks(old, new), Progress.none(len(new.column("splits")))
-    places[list(edited_tasks(progress, old, new))] = NO_TASK
+    if edited := list(edited_tasks(progress, old, new)):
+        # Documents may have moved into parts of the same files that have not been read.
+        unread = ~progress.finished
+        unread[list(progress.spans)] = False
+        places[unread & _in_same_files(old.column("keys"), edited)] = places[edited] = NO_TASK
     found = places != NO_TASK
     carried.finished[places[found & progress.finished]] = True
     carried.spans = {int(places[task]): dict(units) for task, units in progress.spans.items() if found[task]}
@@ -122,10 +128,15 @@ def carried_over(progress: Progress, old: Source, new: Source, split: Split, rer
     fresh[places[found]] = False
     lost = sorted({*np.flatnonzero(progress.finished & ~found).tolist(), *(t for t in progress.spans if not found[t])})
     if lost and fresh.any():
-        _find_documents(
-            _documents_read(old, lost, progress, split, reread), new, _nearest(fresh, lost, places), split, carried
-        )
+        read = _documents_read(old, lost, progress, split, reread)
+        _find_documents(read, new, _nearest(fresh, lost, places), split, carried)
     return carried
+
+
+def _in_same_files(keys: Ints, tasks: Sequence[int]) -> NDArray[np.bool_]:
+    """Which tasks share a file with one of these. The keys of a file's tasks differ by their starts alone."""
+    marks = np.sort(keys[list(tasks)])
+    return np.asarray(np.searchsorted(marks, keys - _LARGEST_FILE) < np.searchsorted(marks, keys + _LARGEST_FILE))
 
 
 def tidied(progress: Progress, source: Source, split: Split) -> Progress:
@@ -148,7 +159,7 @@ def _covers(spans: Ints, unit: Unit, split: Split) -> bool:
 
 
 def _covering(source: Source, task: int, units: Collection[int]) -> Piece:
-    """A piece that has these units of a task. It has no more of a long one that may yet have to be built."""
+    """A piece with these units of a task. Of a long task that may be unbuilt, it has no later ones."""
     long = not source.totals and source.extents([task])[0] > 2 * source.unit_size
     return Piece(task, 0, max(units) + 1) if long else Piece(task)
 
@@ -229,9 +240,8 @@ def _documents(source: Source, unit: Unit, split: Split) -> tuple[range, Ints, l
 
 def _ids(source: Source, unit: Unit, documents: range) -> list[Any]:
     companion = unit.shard.companion and CompanionReader(source.folder.open(unit.shard.companion.stored))
-    return (
-        companion.ids()[documents.start : documents.stop] if companion and companion.ids() else [None] * len(documents)
-    )
+    ids = companion.ids() if companion else None
+    return ids[documents.start : documents.stop] if ids else [None] * len(documents)
 
 
 def _nearest(fresh: Any, lost: Sequence[int], places: Ints) -> list[int]:
