@@ -154,7 +154,7 @@ class Passes:
             progress.finished[ranges(self._edges[blocks], self._edges[blocks + 1] - self._edges[blocks])] = True
         for task, next_unit in filter(None, place.open):
             progress.finished[task] = False
-            progress.spans[task] = dict.fromkeys(range(next_unit), WHOLE)
+            progress.spans |= {task: dict.fromkeys(range(next_unit), WHOLE)} if next_unit else {}
         for task, units in earlier.spans.items():
             for unit, spans in () if progress.finished[task] else units.items():
                 progress.add(task, unit, spans)
