@@ -274,7 +274,8 @@ def test_a_run_that_turns_dedupe_on_trains_no_duplicate_from_the_next_row(repeat
     after.load_state_dict(before.state_dict(), allow_changes=True)
     wanted, rest = documents(prebake.Batches(rows, 1)), documents(after)
     assert not rest - wanted and not wanted - seen - rest
-    assert rest.total() < wanted.total() - 50
+    copies = documents(prebake.Batches(before.rows, 1))
+    assert all(copies[document] > 1 for document in rest & seen)  # the copy that stays may not be the one that was read
 
 
 def test_pairs_are_dropped_whole_and_not_for_their_system_prompt(tmp_path):

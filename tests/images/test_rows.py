@@ -137,7 +137,8 @@ def test_other_images_under_the_same_text_are_new_documents(smolvlm, tmp_path, e
         data = prebake.prepare(chats, tmp_path / "out", tokenizer=smolvlm, workers=1, packing="none", shuffle=False)
         return prebake.Batches(data.rows(), 1, prefetch=0)
 
-    record, seeds = image_chats(tmp_path, 2)[1], dict(enumerate(range(6)))
+    record = {"messages": [{"role": "user", "content": "<image>Tide?"}, {"role": "assistant", "content": "Out."}]}
+    seeds = {number: number for number in range(6)}
     first = batches(seeds)
     first.skip(3)
     second = batches(seeds | {1: 9} if edit == "corrected" else {9: 9} | seeds)

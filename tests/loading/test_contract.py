@@ -179,7 +179,7 @@ def change_the_data(corpus):
     return corpus.write(source, name, documents)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [*range(5), 15])
 @pytest.mark.parametrize("way", WAYS)
 def test_through_random_changes_no_token_comes_twice_or_is_lost_or_is_gone(corpus, way, seed):
     rng = corpus.random = random.Random(seed)
