@@ -3,7 +3,7 @@
 import json
 import pickle
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import pytest
@@ -326,3 +326,15 @@ def test_wrong_stages_are_refused(data, stages, message):
 
 def test_a_stage_that_is_never_reached_is_warned_of(data):
     assert "Stage 1 is not reached" in data.info(stages=[{"from_row": 400, "weights": ANNEAL}])["warnings"][-1]
+
+
+def test_validation_rows_resume_and_take_longer_rows(tmp_path):
+    data = make(tmp_path, {"a": Made(lengths(300), held_out=9), "b": Made(lengths(90), held_out=9)})
+    rows = ids(data.rows("validation"))
+    for steps in (5, len(rows) // 2 - 3):
+        state = after(data.rows("validation"), 2, steps)
+        assert list(filter(None, rows_of(loaded(data.rows("validation"), 2, state)))) == rows[2 * steps :]
+        rest = rows_of(loaded(data.rows("validation", seq_len=50), 2, state, True))
+        assert sorted(chain(*rows[: 2 * steps], *rest)) == sorted(chain(*rows))
+    with pytest.raises(prebake.UsageError, match="split was 'validation'"):
+        loaded(data.rows(), 2, state, True)

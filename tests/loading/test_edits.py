@@ -103,3 +103,12 @@ def test_show_follows_the_checkpoint_of_a_trainer_that_changed_its_batch_size(tm
         found = [token for piece in json.loads(shown.stdout) for token in piece["input_ids"]]
         assert found == [token for row in step for token in row["input_ids"]]
     assert "holds no state" in run_here("show", tmp_path / "out", "--state", "tokenizer.json", "--step", 0).stderr
+
+
+@pytest.mark.parametrize("overlong", ["cut", "drop"])
+def test_in_longer_rows_each_pair_comes_once_and_those_that_were_too_long_come_too(batches, overlong):
+    pairs = [{"prompt": f"Tide {n}?", "chosen": " Out" * (n + 1), "rejected": " In."} for n in range(40)]
+    before = batches(pairs, seq_len=40, overlong=overlong)
+    assert before.rows.info()["cut_documents" if overlong == "cut" else "dropped_documents"]
+    seen = lines(before, 5)
+    assert sorted(seen + lines(taken(batches(pairs, overlong=overlong), before, "seq_len"))) == list(range(1, 41))

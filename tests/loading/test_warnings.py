@@ -70,14 +70,12 @@ def test_a_doubtful_setting_is_warned_of_once_and_stays_in_the_list(tmp_path, ca
 
 
 @pytest.mark.slow
-def test_a_stream_warns_also_where_its_windows_were_built_before_and_limits_bad_records(
-    chats, tmp_path, caplog, monkeypatch
-):
+def test_a_stream_warns_also_of_what_was_built_before_and_limits_bad_records(chats, tmp_path, caplog):
     settings = {"tokenizer": SMOL, "seq_len": 64, "on_error": "skip", "workers": 1}
     list(prebake.stream(chats, tmp_path, **settings))
     caplog.clear()
-    monkeypatch.setattr("prebake.loading.warnings._told", set())  # as in a new process
-    list(Loader(prebake.stream(chats, tmp_path, **settings), 2))
-    assert all(part in caplog.text for part in WARNINGS)
+    list(Loader(rows := prebake.stream(chats, tmp_path, **settings), 2))
+    assert all(cause in caplog.text for cause in ("cut documents", "dropped documents", "reasoning", "bad record"))
+    assert all(part in str(rows.info()["warnings"]) for part in WARNINGS)
     with pytest.raises(prebake.DataError, match="1 bad records of 10"):
         prebake.stream(chats, tmp_path, max_bad_records=0.05, **settings)[0]
