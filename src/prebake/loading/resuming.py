@@ -198,7 +198,8 @@ def _resumed(given: Order, setup: Setup, mark: Mark, allowed: Allowed) -> tuple[
     sources = {name: reading.source for name, reading in order.readings.items() if name in states}
     # A source that was left out for a while may have been saved with other settings than the rest of the run.
     repacked = {name for name in sources if states[name].settings != reading_settings(order.settings)}
-    unchanged.expect({name: c.place for name, c in mark.cursors.items() if name in sources and name not in repacked})
+    alike = {name for name, source in sources.items() if source.fingerprint.shape == states[name].fingerprint.shape}
+    unchanged.expect({name: c.place for name, c in mark.cursors.items() if name in alike and name not in repacked})
     edited = {
         name: _earlier(order, name, states[name])
         for name, source in sources.items()
