@@ -5,14 +5,16 @@ A plain state of a prepared dataset keeps its order. Any other is told what it h
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
 
 from prebake.errors import UsageError
-from prebake.loading.carrying import EarlierSource, carried_over, tidied
+from prebake.loading.carrying import carried_over, tidied
 from prebake.loading.order import Order
 from prebake.loading.resuming import (
+    UNPLANNED_STAGE,
     Allowed,
     as_saved,
     changed,
@@ -23,13 +25,13 @@ from prebake.loading.resuming import (
     other_vocabulary,
     restarted,
 )
-from prebake.loading.sources import Data, Gone, Source, StoredSource
+from prebake.loading.sources import Data, Gone, StoredSource
 from prebake.loading.state import Position, Setup, sources_read, vocabulary
 from prebake.messages import BAD_RECORD
 from prebake.migrations.order import FormerOrder
 from prebake.migrations.replay import Replay, Versions, has_same_documents
 from prebake.migrations.saved import Start, State, read_old_state
-from prebake.migrations.streams import StreamReplay
+from prebake.migrations.streams import StreamReplay, validation_read
 from prebake.order.mixing import Cursor, Mark
 from prebake.order.progress import Progress
 from prebake.order.reading import Weights
@@ -48,24 +50,23 @@ def migrated(
     """The order to go on in, where, and what has changed. A state with a `setup` is a later one of such a run."""
     if setup and position:
         order, changes = as_saved(given, setup.settings, setup.weights)
-        return _prepared(order, changes, None, setup, position.mark.row, allowed), position, changes
+        return _prepared(order, changes, setup, position.mark.row, allowed), position, changes
     state = read_old_state(saved)
     check_split(given, state.order.get("split"))
     settings, streamed = state.settings, isinstance(state.ledger, list)
     if streamed and not (settings.shuffle_window or given.chosen_window):
         settings = replace(settings, shuffle_window=given.settings.shuffle_window)  # the one that fits the cache
     order, changes = as_saved(given, settings, state.weights)
-    order = (
-        _streamed(order, changes, state, allowed)
-        if streamed
-        else _prepared(order, changes, state, None, state.rows, allowed)
-    )
-    steps: dict[str, Any] = {
-        "step": state.step,
-        "global_batch_size": state.global_batch_size,
-        "steps_from": state.steps_from,
-    }
-    return order, Position(**steps, mark=Mark(state.rows)), changes
+    if streamed:
+        order = _streamed(order, changes, state, allowed)
+    elif order.growing and order.split == "validation":
+        if not order.is_small and state.rows:
+            changes.append("the validation rows of a stream are now another sample, which is read from its start")
+        order = _going_on(order, state.rows, 0, validation_read(order, state) if order.is_small else {})
+    else:
+        order = _prepared(order, changes, state, state.rows, allowed)
+    size, mark = state.global_batch_size, Mark(state.rows)
+    return order, Position(step=state.step, global_batch_size=size, steps_from=state.steps_from, mark=mark), changes
 
 
 def described(data: Data, saved: Mapping[str, Any]) -> tuple[Split, RowSettings, Weights, set[str]]:
@@ -75,19 +76,22 @@ def described(data: Data, saved: Mapping[str, Any]) -> tuple[Split, RowSettings,
     return state.order["split"], state.settings, state.weights, names
 
 
-def _prepared(
-    order: Order, changes: list[str], state: State | None, setup: Setup | None, row: int, allowed: Allowed
-) -> Order:
+def _prepared(order: Order, changes: list[str], saved: State | Setup, row: int, allowed: Allowed) -> Order:
+    """The order for a state of a prepared dataset. What differs in the data is added to `changes`."""
     if order.growing:
         raise UsageError(
             "Cannot resume: this run keeps the order of an earlier release, which only a finished dataset has.\n"
             "Read its rows with prebake.prepare or prebake.open."
         )
-    saved, versions, present = state or setup, Versions(order), {source.name: source for source in order.data.sources}
-    assert saved
-    weights, settings, start = saved.weights, saved.settings, state.start if state else Start()
+    versions, present = Versions(order), {source.name: source for source in order.data.sources}
+    weights, settings, start = saved.weights, saved.settings, saved.start if isinstance(saved, State) else Start()
     try:
-        sources = _sources_of(order, versions, state, changes) if state else _sources_now(order, setup)
+        if isinstance(saved, State):
+            mixes = [weights or {}, *(stage.weights for stage in settings.stages)]
+            names = {name for mix in mixes for name, weight in mix.items() if weight} if weights else None
+            sources = _sources_of(order, versions, saved.order.get("data"), names, changes)
+        else:
+            sources = [_source_now(order, versions, saved, name, changes) for name in saved.read]
     except Gone:
         if allowed != "reread":
             raise needs_earlier_version(order, order.sources[0].name) from None
@@ -100,81 +104,72 @@ def _prepared(
     changes += [
         f'the data is not the same: source "{n}" has other documents' for n in trained if n in present and n not in same
     ]
+    former = saved.former if isinstance(saved, Setup) else {"sizes": {}, "data": {}}
 
     def sizes(source: StoredSource) -> Sequence[int]:
-        return setup.former["sizes"].get(source.name, ()) if setup else versions.sizes(source)
+        needed = settings.shuffle_window or start.cursors
+        return former["sizes"].get(source.name) or (versions.sizes(source) if needed else ())
 
     if not changes and not start.cursors:
         kept = FormerOrder(order.data, order.sources, order.weights, order.split, order.settings)
-        stored = [source for source in order.sources if isinstance(source, StoredSource) and settings.shuffle_window]
-        known = {source.name: source for source in sources}
+        known = {s.name: s for s in (*order.sources, *sources) if isinstance(s, StoredSource)}
         kept.former = {
-            "sizes": {s.name: sizes(known[s.name]) if s.name in known else versions.sizes(s) for s in stored}
+            "sizes": {name: sizes(source) for name, source in known.items()},
+            "data": {name: former["data"].get(name) or versions.fingerprint([s]) for name, s in known.items()},
         }
         if kept.mark_at(row).stage == len(settings.stages):
             return kept
-        changes.append("a stage that was not planned would have begun by now")
+        changes.append(UNPLANNED_STAGE)
     if changes and not allowed:
-        earlier = {old.version for old in sources} - {order.sources[0].version}
-        where = (
-            f"read prebake.open({order.folder.url!r}, version={min(earlier)!r}) with the settings of the state"
-            if earlier
-            else ""
-        )
-        raise needs_allowing(changes, where)
+        raise needs_allowing(changes, order, {old.version for old in sources} - {order.sources[0].version})
 
     replay, read = Replay(order, versions, sources, weights, settings, start, row, sizes), {}
     for name in (name for name in replay.names() if name in present):
         try:
             old, epoch, progress = replay.read(name)
             progress = tidied(progress, old, order.split)
-            read[name] = (
-                epoch,
-                progress if old is present[name] else carried_over(progress, old, present[name], order.split, False),
-            )
+            if old is not present[name]:
+                progress = carried_over(progress, old, present[name], order.split, False)
+            read[name] = epoch, progress
         except Gone:
             if allowed != "reread" and name in order.readings:
                 raise needs_earlier_version(order, name) from None
     return _going_on(order, row, replay.tokens, read)
 
 
-def _sources_of(order: Order, versions: Versions, state: State, changes: list[str]) -> list[StoredSource]:
-    mixes = [state.weights or {}, *(stage.weights for stage in state.settings.stages)]
-    names = {name for mix in mixes for name, weight in mix.items() if weight} if state.weights else None
+def _sources_of(
+    order: Order, versions: Versions, fingerprint: Any, names: set[str] | None, changes: list[str]
+) -> list[StoredSource]:
+    """The sources with an old fingerprint. With bad records, the present ones may have to stand in."""
     with suppress(Gone):
-        return versions.find(state.order.get("data"), names)
+        return versions.find(fingerprint, names)
     # Release 2 hashed the words for bad records with their shards.
     sources = [s for s in (order.data.sources if names else order.sources) if isinstance(s, StoredSource)]
     sources = [source for source in sources if not names or source.name in names]
     if not any(BAD_RECORD in source.entry.skips for source in sources):
         raise Gone
-    changes.append(_UNMATCHED)
+    changes += [_UNMATCHED] * (_UNMATCHED not in changes)
     return sources
 
 
-def _sources_now(order: Order, setup: Setup | None) -> list[StoredSource]:
-    assert setup
-    found, present = [], {source.name: source for source in order.data.sources}
-    for name in setup.read:
-        source: Source | None = present.get(name)
-        if not source or source.fingerprint.content != setup.sources[name].fingerprint.content:
-            source = EarlierSource(order.data, source or order.sources[0], setup.sources[name]).kept
-        if not isinstance(source, StoredSource):
-            raise Gone
-        found.append(source)
-    return found
+def _source_now(order: Order, versions: Versions, setup: Setup, name: str, changes: list[str]) -> StoredSource:
+    """A source as it was when this release saved a run in the old order. It may since have got another format."""
+    content = setup.sources[name].fingerprint.content
+    for source in chain(order.data.sources, order.data.earlier(setup.sources[name].version)):
+        if isinstance(source, StoredSource) and (source.name, source.fingerprint.content) == (name, content):
+            return source
+    return _sources_of(order, versions, setup.former["data"][name], {name}, changes)[0]
 
 
 def _streamed(order: Order, changes: list[str], state: State, allowed: Allowed) -> Order:
+    """The order for a state of a stream or a follower. What differs in the data is added to `changes`."""
     present = {source.name: source for source in order.data.sources if stored_sizes(source, "train").any()}
-    trained = (
-        [name for name, _ in state.sources] if state.sources else [n for n in state.weights or present if n in present]
-    )
+    trained = [name for name, _ in state.sources or ()] or [n for n in state.weights or present if n in present]
     mixes = [state.weights, *(stage.weights for stage in state.settings.stages)]
     before = [name for name in trained if any(not weights or weights.get(name) for weights in mixes)]
     changes += other_sources(before, sources_read(order, len(state.settings.stages)))
     if changes and not allowed:
-        raise needs_allowing(changes)
+        raise needs_allowing(changes, order)
     replay, read = StreamReplay(state, trained or list(present)), Read()
     for group, names in enumerate(replay.groups):
         if not any(name in order.readings for name in names) and not set(names) <= present.keys():
@@ -194,6 +189,7 @@ def _streamed(order: Order, changes: list[str], state: State, allowed: Allowed) 
 
 
 def _going_on(order: Order, row: int, tokens: int, read: Read) -> Order:
+    """A new order over what the sources have not `read`, after so many `tokens`."""
     states, cursors = {}, {}
     for source in (source for source in order.data.sources if source.name in read):
         (epoch, progress), reading = read[source.name], order.readings.get(source.name) or order.reading_of(source)
