@@ -35,11 +35,11 @@ class StorageError(PrebakeError):
 class MissingFile(StorageError):
     """A file that a dataset lists is gone."""
 
+    url = ""
+
 
 class DamagedFile(MissingFile):
     """A file that a dataset lists is not as it was written, and so as good as gone. A cache can build it again."""
-
-    url = ""
 
 
 class BadRecord(Exception):

@@ -141,7 +141,7 @@ class Order:
 
     def recover(self, error: MissingFile) -> None:
         """A read hit a missing file. Raise the error, or return to have the rows located anew."""
-        self.sources[0].recover(error)
+        max(self.sources, key=lambda source: source.growing).recover(error)
         close_descriptors()
         for reading in self.readings.values():
             reading.forget()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prebake.errors import DataError
+from prebake.errors import DataError, MissingFile
 from prebake.loading.sources import Source, Units
 from prebake.loading.window import BlockUnits, Window
 from prebake.order.arrays import Ints
@@ -24,6 +24,7 @@ from prebake.recipe.schema import RowSettings, Split
 from prebake.store.index import stored_sizes
 from prebake.store.packing import Packer
 from prebake.store.pages import block_key
+from prebake.store.tensors import close_descriptors
 
 SMALL = 256 * 2**20  # stored bytes of data that is packed in a moment
 _KEPT_BLOCKS = 4096  # of windows that were read before, for a reader that jumps about
@@ -91,7 +92,12 @@ class Reading:
             if ahead := self._ahead.pop((os.getpid(), place), None):
                 with suppress(Exception):  # it is met again below, where it belongs
                     opened = ahead.result()
-            opened = opened or self._open(place)
+            while not opened:
+                try:
+                    opened = self._open(place)
+                except MissingFile as error:
+                    self.source.recover(error)
+                    close_descriptors()
             kept, blocks = {place: opened}, len(opened.window.blocks)
             for other, earlier in reversed(self._opened.copy().items()):
                 if len(kept) > 1 and (
@@ -167,7 +173,7 @@ class Reading:
         blocks = [block for pieces in together if (block := self._block(pieces, found, progress)).units]
         packer = self.packer._replace(shuffle=(*self.key, place.epoch)) if self._is_packed_anew else self.packer
         window = Window(self.source, packer, blocks)
-        if not progress and not any(block.stored for block in blocks):
+        if not any(block.stored for block in blocks):
             self._note(place, window, found, planned)
         whole = ends_pass and not place.window and not progress and window.rows > 0
         amount = window.total_tokens if self.settings.mix_by == "tokens" else window.documents
@@ -197,7 +203,7 @@ class Reading:
     def _note(self, place: Place, window: Window, found: dict[Piece, Units], planned: Planned) -> None:
         units = {(p.task, n): unit for p in found for n, unit in enumerate(found[p], p.first) if unit}
         self.source.tell(units, window.counts, planned.following.epoch > place.epoch)
-        if any(other.epoch != place.epoch for other in self.seen.copy()):
+        if self.passes.progress_in(place.epoch) or any(other.epoch != place.epoch for other in self.seen.copy()):
             return
         seen = Seen(self.passes.share_of(place, planned), window.counts.copy(), Counter(), Counter())
         for shard, _, built in units.values():

@@ -175,6 +175,15 @@ class Passes:
         progress, stored = self.progress_in(epoch), enumerate(self._stored[start:stop].tolist(), start)
         return {task: size for task, size in stored if size and not (progress and progress.finished[task])}
 
+    def blocks_from(self, place: Place) -> Iterator[tuple[int, dict[int, int]]]:
+        """The turn and the tasks of each block that a pass has yet to begin."""
+        end = self.turns(place.epoch)
+        for start in range(place.turn, end, 1024):
+            blocks = self.blocks_at(place.epoch, np.arange(start, min(start + 1024, end))).tolist()
+            for turn, block in enumerate(blocks, start):
+                if block != NOBODY and (tasks := self.tasks_in(block, place.epoch)):
+                    yield turn, tasks
+
     def extents(self, tasks: Sequence[int]) -> list[int]:
         return self._tasks.extents(tasks)
 
@@ -208,7 +217,7 @@ class _Walk:
         self.turn, self.begun, self._size = place.turn, place.begun, 0
         self._slots = _OPEN_TASKS if passes._key else 1  # noqa: SLF001
         self.open = deque(place.open or [None] * self._slots)
-        self._blocks = self._coming_blocks()
+        self._blocks = passes.blocks_from(place)
         self._next = next(self._blocks, None)
         self._extents: dict[int, int] = {}
 
@@ -264,11 +273,3 @@ class _Walk:
 
     def _extent(self, task: int) -> int:
         return self._extents.get(task) or self._passes.extents([task])[0]
-
-    def _coming_blocks(self) -> Iterator[tuple[int, dict[int, int]]]:
-        end = self._passes.turns(self._epoch)
-        for start in range(self.turn, end, 1024):
-            blocks = self._passes.blocks_at(self._epoch, np.arange(start, min(start + 1024, end))).tolist()
-            for turn, block in enumerate(blocks, start):
-                if block != NOBODY and (tasks := self._passes.tasks_in(block, self._epoch)):
-                    yield turn, tasks

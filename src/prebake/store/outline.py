@@ -1,6 +1,7 @@
 """The index of a build that is under way: an outline of its tasks, and a receipt for each that is built."""
 
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -36,7 +37,7 @@ class BuiltUnit(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 class Receipt(msgspec.Struct, frozen=True, gc=False):
     """What became of a task. Its name leaves out its files' inodes, which some mounts number anew on each machine.
 
-    Until a long task is finished, each of its units has a receipt of its own, and an empty one marks its end.
+    A long task that is under way, or that a stream built, has one for each unit, and an empty one marks its end.
     """
 
     units: list[BuiltUnit]
@@ -89,8 +90,11 @@ def read_units(folder: Folder, name: str, first: int = 0, stop: int | None = Non
     if whole := read_sealed(folder.join(receipt_path(name)), Receipt):
         return msgspec.structs.replace(whole, units=whole.units[first:stop])
     units: list[BuiltUnit] = []
-    for number in range(first, stop or 0):
+    stamps: dict[str, str] = {}  # by host; units that were read from a file since replaced must not pass with the rest
+    for number in count(first):
         if not (one := read_sealed(folder.join(receipt_path(name, number)), Receipt)):
+            break
+        if stamps.setdefault(one.host, one.stamps) != one.stamps:
             break
         units += one.units
         if not one.units or number + 1 == stop:

@@ -207,9 +207,11 @@ def damaged(url: str, cause: str) -> DamagedFile:
 
 
 def missing(url: str) -> MissingFile:
-    return MissingFile(
+    error = MissingFile(
         f"{files.display(url)} is missing.\nCopy the dataset again, or run prebake prepare to rebuild what is gone."
     )
+    error.url = url
+    return error
 
 
 class _Descriptor:
