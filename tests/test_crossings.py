@@ -71,16 +71,6 @@ def test_a_first_pair_without_its_prompt_does_not_cost_the_others_theirs(tmp_pat
     assert str(pair.chosen) == "Is it?⟦ Yes.<|im_end|>⟧"
 
 
-def test_a_follower_and_a_prepared_dataset_refuse_each_others_states(tmp_path):
-    data = prebake.prepare(write_jsonl(tmp_path / "a.jsonl", texts("a", 5)), tmp_path / "out", **SMALL)
-    opened = Loader(data.rows(num_rows=2), 1)
-    followed = Loader(prebake.follow(tmp_path / "out", cache=tmp_path / "cache", num_rows=2), 1)
-    with pytest.raises(prebake.UsageError, match="state is of a stream or a follower"):
-        opened.load_state_dict(followed.state_dict(), allow_changes=True)
-    with pytest.raises(prebake.UsageError, match="state is of a prepared dataset"):
-        followed.load_state_dict(opened.state_dict(), allow_changes=True)
-
-
 def test_a_remote_dataset_with_drop_lists_is_loaded(tmp_path):
     twice = write_jsonl(tmp_path / "twice.jsonl", texts("a", 6) * 2)
     prebake.prepare(twice, tmp_path / "out", dedupe="exact", packing="none", **SMALL)

@@ -8,7 +8,7 @@ import pytest
 import prebake
 from prebake.cli import main
 from prebake.recipe.load import read_recipe
-from prebake.streaming.reader.client import BuilderClient
+from prebake.streaming.client import BuilderClient
 from prebake.tokenizer.words import MAX_WORD
 from tests.loading.made import Made, make
 from tests.support import GPT2, SMOL, gpt2_ids, write_jsonl
@@ -44,12 +44,12 @@ def test_the_loaders_memory_does_not_grow_with_how_far_it_has_read(tmp_path, mon
 
 def test_a_stream_of_many_weighted_sources_waits_for_its_builder_once(tmp_path, monkeypatch):
     waits, wait = [], BuilderClient._wait
-    monkeypatch.setattr(BuilderClient, "_wait", lambda client, name: waits.append(name) or wait(client, name))
+    monkeypatch.setattr(BuilderClient, "_wait", lambda client: waits.append(client._reader.awaited) or wait(client))
     texts = [f"Source {n:02}" for n in range(70)]
     sources = [{"paths": [write_jsonl(tmp_path / f"{text}.jsonl", [text])], "weight": 1} for text in texts]
     rows = prebake.stream({"sources": sources}, tmp_path / "cache", tokenizer=GPT2, workers=1)
     assert {tuple(row["input_ids"]) for row in rows} == set(map(tuple, gpt2_ids(texts)))
-    assert len(waits) == 1
+    assert [len(pieces) for pieces in waits] == [70, 0]  # the second is for the manifest
 
 
 @pytest.mark.usefixtures("threaded_workers")

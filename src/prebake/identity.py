@@ -3,8 +3,7 @@
 They take plain values, and never prebake's own source, the name of a class, or the wording of a message.
 
     tokenizer_key, transform_key, the settings  ->  settings_key  ->  source_key  +  unit_digest  ->  unit_key
-    the shards' checksums                       ->  data_fingerprint, which a state of prepared rows holds
-    settings_key, the files' names and sizes    ->  stream_fingerprint, which a state of streamed rows holds
+    settings_key, the files' names and sizes    ->  task_key, which a state holds for each task
 """
 
 import json

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,6 @@ from tokenizers import Tokenizer
 import prebake
 from prebake import cli
 from prebake.errors import DataError, StorageError, UsageError
-from prebake.streaming.follower.start import start_following
 from prebake.torch import Loader
 from tests.support import GPT2, ROOT, gpt2_ids, ids_of, reference, sentences, write_jsonl
 
@@ -57,7 +57,7 @@ def test_borrowed_rows_equal_those_of_tokenizing_again_and_nothing_is_copied(tea
     )
     assert not {path.name for path in tmp_path.glob("out/shards/*")} & {p.name for p in team.glob("tokens/shards/*")}
     manifests = [json.loads((tmp_path / name / "manifest.json").read_text()) for name in ("out", "direct")]
-    assert [manifest["prebake_format"] for manifest in manifests] == [2, 1]
+    assert [manifest["prebake_format"] for manifest in manifests] == [3, 3]
 
     out = str(tmp_path / "out")
     assert cli.main(["verify", out, "--retokenize", "--workers", "1"]) == 0
@@ -135,17 +135,46 @@ def test_what_cannot_be_borrowed_is_refused(team, tmp_path):
         ({"source": "book"}, 'Did you mean "books"'),
         ({"limit": 5}, "takes no limit"),
         ({"prepared": out}, "the output itself"),
-        ({"prepared": tmp_path / "mixed"}, "(?s)weighted.*source-1, source-2"),
+        ({"prepared": tmp_path / "mixed"}, "(?s)have weights.*source-1, source-2"),
         ({"prepared": "http://me:hunter2@127.0.0.1:9/tokens"}, "from http://127.0.0.1:9/tokens, whose password"),
     ]:
         with pytest.raises(UsageError, match=words):
             prepare(out, {**source, **keys})
     with pytest.raises(StorageError, match="has no version"):
         prepare(out, {**source, "version": "0" * 16})
-    with pytest.raises(UsageError, match="a stream cannot take"):
+    with pytest.raises(UsageError, match=r"(?s)cannot merge.*web, books"):
         prebake.stream({"sources": [source]}, out, tokenizer=GPT2)
-    with pytest.raises(UsageError, match="a stream cannot take"):
-        start_following(str(tmp_path / "mixed"), "train", None, None, 5, {})
+    with pytest.raises(UsageError, match="cannot decontaminate"):
+        prebake.stream({"sources": [source]}, out, tokenizer=GPT2, decontaminate=[team / "web.jsonl"])
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_stream_and_a_follower_read_a_borrowed_source_from_its_lender(team, tmp_path, serve, remote):
+    lender = shutil.copytree(team / "tokens", tmp_path / "lender")
+    borrowed = {"name": "lent", "prepared": serve(lender).url if remote else lender, "source": "books", "weight": 3}
+    recipe = {"sources": [borrowed, files_of(tmp_path, own=OWN)[0] | {"weight": 1}]}
+    data = prepare(tmp_path / "out", *recipe["sources"])
+    expected = [batch["input_ids"].tolist() for batch in prebake.Batches(data.rows(), 2)]
+    streamed = prebake.stream(recipe, tmp_path / "cache", **SETTINGS)
+    for rows in (streamed, pickle.loads(pickle.dumps(streamed)), prebake.follow(tmp_path / "out")):
+        batches, opened = prebake.Batches(rows, 2), prebake.Batches(data.rows(), 2)
+        first = [batch["input_ids"].tolist() for batch in islice(batches, 5)]
+        opened.load_state_dict(batches.state_dict())
+        assert first + [batch["input_ids"].tolist() for batch in opened] == expected
+        lent = [n for n in range(8) if rows[n].source == "lent"]
+        assert [rows.origins(n) for n in lent] == [data.rows().origins(n) for n in lent] != []
+        assert rows.info()["tokens"] == data.info()["tokens"]
+    assert rows_of(prebake.open(tmp_path / "cache")) == rows_of(data)
+
+
+def test_a_stream_leaves_a_lenders_damaged_shard_alone(team, tmp_path):
+    lender = shutil.copytree(team / "tokens", tmp_path / "lender")
+    recipe = {"sources": [{"prepared": lender, "source": "books"}, *files_of(tmp_path, own=OWN)]}
+    for shard in (shards := list(lender.glob("shards/*"))):
+        shard.write_bytes(shard.read_bytes()[:-9] + b"x" * 9)
+    with pytest.raises(StorageError, match="is damaged"):
+        list(prebake.stream(recipe, tmp_path / "cache", **SETTINGS))
+    assert all(shard.exists() for shard in shards)
 
 
 @pytest.mark.parametrize("place", ["recipe", "tokenizer"])

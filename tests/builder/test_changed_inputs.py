@@ -11,7 +11,7 @@ import pytest
 import prebake
 from prebake.cli import main
 from prebake.torch import Loader
-from tests.support import GPT2, ROOT, SMOL, gpt2_ids, sentences, write_jsonl
+from tests.support import GPT2, ROOT, SMOL, gpt2_ids, ids_of, sentences, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -46,47 +46,46 @@ def begun(tmp_path):
     return data.version, documents_in(islice(loader, 6)), loader.state_dict()
 
 
-def test_a_new_file_among_small_ones_joins_the_pass(tmp_path, begun, caplog):
+def test_a_new_file_among_small_ones_joins_the_pass(tmp_path, begun):
     version, read, state = begun
     new = [*sentences(20, 9, longest=20), FILES["c"][0]]  # with a copy of an old record, which is a record too
     write_jsonl(tmp_path / "in/b.jsonl", new)
     data = prepare(tmp_path)
     with pytest.raises(prebake.UsageError) as refusal:
         loaded(data, state)
-    assert re.search(
-        rf"21 new documents, in \S+/b.jsonl\.\n.*version='{version}'.*allow_changes=True", str(refusal.value)
-    )
+    assert re.search(rf"b.jsonl\.\n.*version='{version}'.*allow_changes=True", str(refusal.value))
     old = [text for texts in FILES.values() for text in texts]
     as_before = documents_in(loaded(prebake.open(tmp_path / "out", version=version), state))
     assert sorted(read + as_before) == sorted(gpt2_ids(old))
 
     loader = loaded(data, state, allow_changes=True)
-    assert f"keep version {version} from prebake clean" in caplog.text
     read += documents_in(islice(loader, 2))
     within, rest = loader.state_dict(), documents_in(loader)
     assert sorted(read + rest) == sorted(gpt2_ids(old + new))
 
     assert main(["clean", str(tmp_path / "out")]) == 0
-    assert list(loaded(data, loader.state_dict())) == []  # once the pass has ended, the old version can go
-    with pytest.raises(prebake.UsageError, match="in a pass over an earlier version"):
-        loaded(data, within)
+    assert list(loaded(data, loader.state_dict())) == []
+    assert documents_in(loaded(data, within)) == rest
 
 
-def test_other_changes_to_the_data_are_refused_with_the_reason(tmp_path, begun):
-    version, _, state = begun
+def test_other_changes_to_the_data_need_allowing_and_another_tokenizer_is_refused(tmp_path, begun):
+    version, read, state = begun
     path = tmp_path / "in/c.jsonl"
     for texts, settings, reason in [
-        (["Another.", *FILES["c"][1:]], {}, r"c.jsonl was edited"),
-        ([*FILES["c"], "One more."], {}, r"c.jsonl was edited"),
-        (None, {}, r"c.jsonl was removed"),
-        (FILES["c"], {"truncate": 9}, "truncate was None and is now 9"),
-        (FILES["c"], {"tokenizer": SMOL}, f"tokenizer is another .it was {GPT2}"),
+        (["Another.", *FILES["c"][1:]], {}, "c.jsonl"),
+        ([*FILES["c"], "One more."], {}, "c.jsonl"),
+        (None, {}, "has lost c.jsonl"),
+        (FILES["c"], {"truncate": 9}, "the data is not the same"),
     ]:
         write_jsonl(path, texts) if texts else path.unlink()
         data = prepare(tmp_path, **settings)
-        for allow_changes in (False, True):
-            with pytest.raises(prebake.UsageError, match=f"(?s){reason}.*version='{version}'"):
-                loaded(data, state, allow_changes)
+        with pytest.raises(prebake.UsageError, match=f"(?s){reason}.*version='{version}'"):
+            loaded(data, state)
+        unread = [ids for ids in ids_of(data.documents()) if ids not in read]
+        assert sorted(documents_in(loaded(data, state, True))) == sorted(unread)
+    for allow_changes in (False, True):
+        with pytest.raises(prebake.UsageError, match=f"tokenizer is another .it was {GPT2}"):
+            loaded(prepare(tmp_path, tokenizer=SMOL), state, allow_changes)
 
 
 def test_a_state_of_the_first_release_takes_a_new_file_and_longer_rows(tmp_path):
@@ -94,7 +93,8 @@ def test_a_state_of_the_first_release_takes_a_new_file_and_longer_rows(tmp_path)
     inputs = shutil.copytree(golden / "inputs", tmp_path / "inputs")
     out = shutil.copytree(golden / "recorded/gzip/dataset", tmp_path / "out")
     state = json.loads((golden / "recorded/gzip/expected.json").read_text())["prepared"]["state"]
-    unread = [token for row in prebake.open(out).rows()[state["rows"] :] for token in row["input_ids"].tolist()]
+    (unchanged := Loader(prebake.open(out).rows(), 4, flatten=True, drop_last=False)).load_state_dict(state)
+    unread = [token for batch in unchanged for token in batch["input_ids"][0].tolist()]
     before = sum(len(document.input_ids) for document in prebake.open(out).documents())
 
     shutil.copy(inputs / "gzip/small-0.jsonl.gz", inputs / "gzip/small-00.jsonl.gz")

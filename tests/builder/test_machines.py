@@ -145,14 +145,14 @@ def test_a_bad_record_that_a_helper_meets_reaches_all(cluster):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("limit", [None, "20MB"])
-def test_the_machines_on_a_streams_cache_share_its_pools(cluster, limit):
+def test_the_machines_on_a_streams_cache_share_its_windows(cluster, limit):
     texts = sentences(4000)
     path = write_jsonl(cluster.folder / "d.jsonl", texts)
     ranks = [cluster.rank("a", "stream", cache_limit=limit)]
     cluster.wait_at_gates("a")
     ranks += [cluster.rank("b", "stream", cache_limit=limit) for _ in range(2)]
     wait_until(lambda: list(cluster.folder.glob(f"out/.prebake/stream-{'?' * 16}.lease")))  # the helper runs
-    cluster.open("a", 500)  # into the second pool
+    cluster.open("a", 500)  # into the second window
     cluster.wait_at_gates("b")
     cluster.open("ab")
     alone = prebake.stream(path, cluster.folder / "alone", **SETTINGS)

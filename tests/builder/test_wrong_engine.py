@@ -37,3 +37,6 @@ def test_the_reference_redoes_the_work(tmp_path, caplog, monkeypatch):
     assert "redoes all the work" in caplog.text
     rows = prebake.stream(path, tmp_path / "cache", **settings)
     assert sorted(row["input_ids"].tolist() for row in rows) == sorted(gpt2_ids(texts))
+    assert ids_of(prebake.open(tmp_path / "cache").documents()) == gpt2_ids(texts)
+    for folder in ("out", "cache"):
+        assert sorted(row["input_ids"].tolist() for row in prebake.follow(tmp_path / folder)) == sorted(gpt2_ids(texts))

@@ -1,5 +1,6 @@
 import json
 import random
+from itertools import islice
 
 import pytest
 from hypothesis import given, settings
@@ -145,15 +146,23 @@ def test_showing_a_recipe_says_that_nothing_is_dropped_yet(recipe, capsys, caplo
     assert "shown before dedupe and decontaminate" in capsys.readouterr().err + caplog.text
 
 
-@pytest.mark.parametrize("allow_changes", [False, True])
-def test_a_stream_does_not_resume_under_other_test_sets(recipe, tmp_path, allow_changes):
-    from prebake.torch import Loader
+@pytest.mark.parametrize("way", ["stream", "follow"])
+def test_a_test_set_that_is_added_midway_is_no_longer_trained_and_nothing_repeats(tmp_path, way):
+    texts = [f"Item {n}: " + " ".join(f"w{n}x{word}" for word in range(20)) for n in range(200)]
+    train, test = write_jsonl(tmp_path / "train.jsonl", texts), write_jsonl(tmp_path / "test.jsonl", texts[::5])
 
-    def loader(cache, test_sets):
-        return Loader(prebake.stream(tmp_path / "train.jsonl", tmp_path / cache, decontaminate=test_sets, **SMALL), 1)
+    def batches(test_sets):
+        settings = SMALL | {"decontaminate": test_sets, "unit_size": "2kB", "shuffle_window": "8kB"}
+        if way == "stream":
+            return prebake.torch.Loader(prebake.stream(train, tmp_path / "out", **settings), 1, flatten=True)
+        prebake.prepare(train, tmp_path / "out", **settings)
+        return prebake.torch.Loader(prebake.follow(tmp_path / "out"), 1, flatten=True)
 
-    plain, screened = loader("a", []), loader("b", [tmp_path / "math.jsonl"])
-    for one, other in ((plain, screened), (screened, plain)):
-        one.load_state_dict(one.state_dict(), allow_changes=allow_changes)
-        with pytest.raises(prebake.UsageError, match="test sets"):
-            other.load_state_dict(one.state_dict(), allow_changes=allow_changes)
+    plain = batches([])
+    seen = [batch["input_ids"][0].tolist() for batch in islice(plain, 70)]
+    screened = batches([test])
+    with pytest.raises(prebake.UsageError, match="(?s)the data is not the same.*allow_changes=True"):
+        screened.load_state_dict(plain.state_dict())
+    screened.load_state_dict(plain.state_dict(), allow_changes=True)
+    wanted = gpt2_ids([text for text in texts if text not in texts[::5]])
+    assert sorted(batch["input_ids"][0].tolist() for batch in screened) == sorted(i for i in wanted if i not in seen)

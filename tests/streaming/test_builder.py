@@ -2,21 +2,25 @@
 
 import contextlib
 import gc
+import gzip
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import prebake
 from prebake import files
 from prebake.builder.output import remove_temporary_files
-from prebake.streaming.reader import client as link
+from prebake.streaming import client as link
 from tests.support import GPT2, gpt2_ids, kill_marked, processes_marked, sentences, wait_until, write_jsonl
 
 SMALL = {"tokenizer": GPT2, "unit_size": "50kB", "seq_len": 256, "shuffle_window": "200kB"}
@@ -87,7 +91,7 @@ def test_the_limit_holds_with_two_readers_and_changes_no_row(tmp_path, builders)
     wait_until(lambda: not processes_marked(tmp_path))
 
 
-def test_a_limit_below_two_pools_is_refused_at_once(tmp_path):
+def test_a_limit_below_two_windows_is_refused_at_once(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", sentences(4000))
     with pytest.raises(prebake.UsageError, match=r"too small for a shuffle_window of 200 kB") as refusal:
         prebake.stream(path, tmp_path / "cache", cache_limit="300kB", **ONE_WORKER)
@@ -105,13 +109,12 @@ def test_shards_larger_than_their_input_end_in_advice_that_works(tmp_path):
     assert list(prebake.stream(path, tmp_path / "other", cache_limit=advised, **ONE_WORKER))
 
 
-def test_threads_can_wait_for_different_pools(tmp_path, monkeypatch):
+def test_threads_can_wait_for_different_windows(tmp_path, monkeypatch):
     monkeypatch.setattr(link, "STALL_SECONDS", 20.0)
     rows = prebake.stream(write_jsonl(tmp_path / "d.jsonl", sentences(4000)), tmp_path / "cache", **SMALL)
     places = range(0, 700, 150)
     expected = [rows[place]["input_ids"].tolist() for place in places]
-    for path in tmp_path.glob("cache/.prebake/pools/*"):
-        path.unlink()
+    rows = prebake.stream(tmp_path / "d.jsonl", tmp_path / "empty", **SMALL)
     with ThreadPoolExecutor(len(places)) as threads:
         assert list(threads.map(lambda place: rows[place]["input_ids"].tolist(), places)) == expected
 
@@ -120,8 +123,7 @@ def test_the_last_reader_sees_the_builder_out(tmp_path, builders):
     rows = prebake.stream(write_jsonl(tmp_path / "d.jsonl", sentences(4000)), tmp_path / "cache", **ONE_WORKER)
     rows[0]
     del rows
-    gc.collect()
-    assert not (tmp_path / "cache/.prebake/stream.lease").exists()
+    assert not list(tmp_path.rglob("*.lease"))
 
 
 def test_a_write_survives_the_sweep_of_a_builder_that_starts(tmp_path):
@@ -138,8 +140,10 @@ def test_a_limit_never_evicts_a_finished_dataset(tmp_path, builders):
     path = write_jsonl(tmp_path / "d.jsonl", sentences(4000))
     data = prebake.prepare(path, tmp_path / "cache", **ONE_WORKER)
     limit = disk_use(tmp_path / "cache/tokenizers") + 410_000
+    assert list(prebake.stream(path, tmp_path / "cache", cache_limit=limit, **ONE_WORKER))
+    other = write_jsonl(tmp_path / "other.jsonl", sentences(4000, 1))
     with pytest.raises(prebake.UsageError, match="finished dataset"):
-        prebake.stream(path, tmp_path / "cache", cache_limit=limit, **ONE_WORKER)[0]
+        prebake.stream(other, tmp_path / "cache", cache_limit=limit, **ONE_WORKER)[0]
     assert len(list(data.documents())) == 4000
 
 
@@ -189,7 +193,7 @@ def test_a_builder_that_keeps_dying_is_an_error(tmp_path, builders):
     rows = with_transform(
         tmp_path, "if 'Log 0.150:' in record['text']: os.kill(os.getppid(), 9); time.sleep(99)", sentences(200)
     )
-    with pytest.raises(prebake.PrebakeError, match=r"died twice while building pool 0 .*d\.jsonl"):
+    with pytest.raises(prebake.PrebakeError, match=r"died twice while building .* the shard for .*d\.jsonl"):
         rows[0]
 
 
@@ -197,7 +201,7 @@ def test_a_builder_that_keeps_dying_is_an_error(tmp_path, builders):
 def test_a_stall_names_the_missing_shard(tmp_path, builders, monkeypatch):
     monkeypatch.setattr(link, "STALL_SECONDS", 4.0)
     rows = with_transform(tmp_path, "if 'Log 0.150:' in record['text']: time.sleep(99)", sentences(200))
-    with pytest.raises(prebake.PrebakeError, match=r"without progress for pool 0 .* the shard for .*d\.jsonl"):
+    with pytest.raises(prebake.PrebakeError, match=r"without progress for .* the shard for .*d\.jsonl"):
         rows[0]
 
 
@@ -214,3 +218,88 @@ def test_a_bad_record_reaches_the_reader_or_is_listed(tmp_path, builders):
     (listed,) = (json.loads(found.read_text()) for found in tmp_path.glob("cache/.prebake/streams/*/*rejects.jsonl"))
     _, *lines = path.read_bytes()[listed["from_byte"] - 1 :].splitlines()  # those that start there or later
     assert lines[listed["line"] - 1] == b'{"text": ["a list"]}'
+
+
+def checksums(rows):
+    return [zlib.crc32(row["input_ids"]) for row in rows]
+
+
+def write_long(path, count):
+    path.write_bytes(gzip.compress(write_jsonl(path, sentences(count)).read_bytes()))
+    return path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("long", [False, True])
+def test_a_limit_without_a_window_holds_and_the_order_resumes_under_any_limit(tmp_path, long):
+    path = write_long(tmp_path / "d.jsonl.gz", 12_000) if long else write_jsonl(tmp_path / "d.jsonl", sentences(12_000))
+    settings = {**ONE_WORKER, "shuffle_window": None, "epochs": 2}
+    prebake.stream(path, tmp_path / "cache", **settings)
+    limit = disk_use(tmp_path / "cache/tokenizers") + 900_000
+
+    def batches(cache, limit):
+        return prebake.Batches(prebake.stream(path, tmp_path / cache, cache_limit=limit, **settings), 32)
+
+    first, seen, peak = batches("cache", limit), [], 0
+    for batch in first:
+        seen.append(zlib.crc32(batch["input_ids"]))
+        peak = max(peak, disk_use(tmp_path / "cache"))
+        if batch.step == 70:
+            state = first.state_dict()
+    assert peak <= limit
+    for cache, other in (("cache", limit), ("larger", 2 * limit), ("unlimited", None)):
+        resumed = batches(cache, other)
+        resumed.load_state_dict(state)
+        assert [zlib.crc32(batch["input_ids"]) for batch in resumed] == seen[71:]
+    assert disk_use(tmp_path / "unlimited") > limit + 500_000
+
+
+@pytest.mark.parametrize("harm", ["lost", "flipped", "cut", "replaced input"])
+def test_what_a_cache_has_lost_of_a_long_file_is_built_again(tmp_path, harm):
+    path = write_long(tmp_path / "d.jsonl.gz", 2500)
+    expected = checksums(prebake.stream(path, tmp_path / "cache", **ONE_WORKER))
+    if harm == "replaced input":
+        os.replace(shutil.copy2(path, tmp_path / "copy"), path)
+    for shard in sorted(tmp_path.glob("cache/shards/*"))[::3]:
+        data = shard.read_bytes()
+        shard.unlink()
+        if harm != "lost":
+            shard.write_bytes({"flipped": bytes(byte ^ 1 for byte in data), "cut": data[:-9]}.get(harm, data))
+    assert checksums(prebake.stream(path, tmp_path / "cache", **ONE_WORKER)) == expected
+    assert len(list(prebake.open(tmp_path / "cache").documents())) == 2500
+
+
+def test_the_next_window_is_built_ahead_and_no_more(tmp_path):
+    rows = prebake.stream(write_jsonl(tmp_path / "d.jsonl", sentences(8000)), tmp_path / "cache", **ONE_WORKER)
+    rows[0]
+    wait_until(lambda: len(list(tmp_path.glob("cache/.prebake/receipts/*.json"))) >= 8)
+    time.sleep(0.5)
+    assert len(list(tmp_path.glob("cache/shards/*"))) <= 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_the_workers_of_a_dataloader_read_a_stream(tmp_path, builders, start):
+    path = write_jsonl(tmp_path / "d.jsonl", sentences(3000))
+    expected = checksums(prebake.stream(path, tmp_path / "alone", num_rows=700, **ONE_WORKER))
+    rows = prebake.stream(path, tmp_path / "cache", num_rows=700, **ONE_WORKER)
+    if start == "fork":
+        rows[0]
+    loader = torch.utils.data.DataLoader(rows, 16, num_workers=2, collate_fn=list, multiprocessing_context=start)
+    assert checksums(row for batch in loader for row in batch) == expected
+    assert prebake.open(tmp_path / "cache").version == prebake.open(tmp_path / "alone").version
+    del loader, rows
+    gc.collect()
+    wait_until(lambda: not builders())
+    assert not list(tmp_path.rglob("*.lease"))
+
+
+def test_too_many_bad_records_stop_a_run_that_has_changed_too(tmp_path):
+    settings = {**ONE_WORKER, "on_error": "skip", "max_bad_records": 0.01, "shuffle": False}
+    path = write_jsonl(tmp_path / "d.jsonl", [*sentences(4000), *[{"text": ["a list"]}] * 200])
+    first = prebake.Batches(prebake.stream(path, tmp_path / "cache", **settings), 4, prefetch=0)
+    next(iter(first))
+    changed = prebake.Batches(prebake.stream(path, tmp_path / "cache", **settings | {"seq_len": 128}), 4)
+    changed.load_state_dict(first.state_dict(), allow_changes=True)
+    with pytest.raises(prebake.DataError, match="more than the max_bad_records"):
+        list(changed)

@@ -6,7 +6,6 @@ from itertools import islice
 import pytest
 
 import prebake
-from prebake.loading.state import disclosed
 from prebake.torch import Loader
 from tests.support import GPT2, GPT2_END, sentences, write_jsonl
 
@@ -60,17 +59,16 @@ def test_each_source_goes_on_through_changes_and_stages(stream, caplog):
     del rows
 
     second, state = read(stream({"c": 1, "a": 1}, epochs=9), 6, 8, state, True)
-    assert '"a" is in pass 1, of which it has given 30 rows' in caplog.text
+    assert '"a" is in pass 1' in caplog.text
     assert len(of("c", second)) == pytest.approx(24, abs=1)
 
     # With "b" back in a stage that lies ahead, which needs no flag, and on a cache that holds nothing.
     stages = [{"from_row": 100, "weights": {"a": 1, "b": 2, "c": 0}}]
     rows = stream({"c": 10, "a": 10, "b": 0}, "empty", epochs=9, stages=stages)
-    third, later = read(rows, 6, 12, state)
+    third, _ = read(rows, 6, 12, state)
     assert {name for name, _ in third[:12]} == {"a", "c"}
     assert {name for name, _ in third[12:]} == {"a", "b"}
     assert read(rows, 6, 3, read(rows, 6, 9, state)[1])[0] == third[54:]
-    assert disclosed(later)["order"]["stages"] == stages
 
     found = first + second + third
     for source in "ab":
@@ -88,29 +86,3 @@ def test_stages_keep_the_rows_before_them_and_are_counted(stream):
     assert sum(map(len, of("a", found))) == pytest.approx(4000, rel=0.05)
     assert sum(tokens.count(GPT2_END) for tokens in of("b", found)) == 200
     assert [(s["from_row"], s["rows"]) for s in rows.info()["stages"]] == [(0, start), (start, len(found) - start)]
-
-
-def test_a_state_that_does_not_list_its_sources_takes_a_new_one(stream):
-    rows = stream({"b": 1, "a": 3})
-    unbroken, _ = read(rows, 4, 20)
-    _, state = read(rows, 4, 10)
-    state = disclosed(state)
-    del state["sources"], rows  # as release 0.1 saved it
-    assert read(stream({"b": 0.1, "d": 0, "a": 0.3}), 4, 10, state)[0] == unbroken[40:]
-    found, _ = read(stream({"b": 1, "d": 1, "a": 1}), 4, 6, state, True)
-    assert of("a", found) == of("a", unbroken[40:])[: len(of("a", found))]
-    with pytest.raises(prebake.UsageError, match="give it a weight of 0"):
-        read(stream({"a": 1}), 4, 0, state, True)
-
-
-def test_other_changes_are_refused_with_the_reason(stream):
-    weights = {"b": 1, "a": 3}
-    _, state = read(stream(weights), 4, 2)
-    for rows, reason in [
-        (lambda: stream(weights, seq_len=256), "seq_len was 128 and is now 256. A stream cannot take that"),
-        (lambda: stream(weights, files={"a": "ad"}), 'source "a" has other files'),
-        (lambda: stream(dict.fromkeys(weights)), "sources share their pools"),
-        (lambda: stream(dict.fromkeys(weights), stages=[{"from_row": 9, "weights": weights}]), "needs a weight"),
-    ]:
-        with pytest.raises(prebake.UsageError, match=reason):
-            read(rows(), 4, 0, state, True)

@@ -6,7 +6,9 @@ import pickle
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +19,7 @@ from prebake.api import load_recipe
 from prebake.builder.parts import Part
 from prebake.builder.prepare import prepare
 from prebake.inspection.clean import clean
-from tests.support import GPT2, PREBAKE, gpt2_ids, sentences, wait_until, write_jsonl
+from tests.support import GPT2, GPT2_END, PREBAKE, gpt2_ids, sentences, wait_until, write_jsonl
 
 SMALL = {"tokenizer": GPT2, "unit_size": "10kB", "seq_len": 128, "shuffle_window": "100kB"}
 
@@ -115,13 +117,8 @@ def test_a_follower_loads_no_tokenizer_and_no_reader_of_input(built):
     assert json.loads(subprocess.check_output([sys.executable, "-c", script, built[0]])) == built[1]["rows"][8][1]
 
 
-def test_a_lost_cache_is_made_again_and_a_damaged_shard_is_an_error(built, tmp_path):
+def test_a_damaged_shard_is_an_error_and_stays(built, tmp_path):
     out = shutil.copytree(built[0], tmp_path / "out")
-    rows = prebake.follow(out)
-    rows[0]
-    for origins in tmp_path.glob("machine/followed/*/origins/*"):
-        origins.unlink()
-    assert rows.origins(0)[0].file
     shards = list(out.glob("shards/*"))
     for shard in shards:
         data = shard.read_bytes()
@@ -139,9 +136,9 @@ def gated(tmp_path):
     write_jsonl(tmp_path / "d.jsonl", sentences(1500))
     started = []
 
-    def start(*arguments):
+    def start(*arguments, inputs=("d.jsonl",)):
         settings = [f"--{key.replace('_', '-')}={value}" for key, value in SMALL.items()]
-        command = [*PREBAKE, "prepare", "d.jsonl", *settings, "--workers=1", "--transform=gate:wait", *arguments]
+        command = [*PREBAKE, "prepare", *inputs, *settings, "--workers=1", "--transform=gate:wait", *arguments]
         started.append(subprocess.Popen(command, cwd=tmp_path))
         return started[-1]
 
@@ -165,7 +162,7 @@ def test_a_follower_starts_first_and_trains_before_the_build_ends(tmp_path, gate
 
 
 def test_a_failed_build_is_an_error_with_its_cause(tmp_path, gated, monkeypatch):
-    monkeypatch.setattr("prebake.streaming.follower.build.RESTART_SECONDS", 0.1)
+    monkeypatch.setattr("prebake.streaming.follow.RESTART_SECONDS", 0.1)
     (tmp_path / "closed").rename(tmp_path / "broken")
     (tmp_path / "gate.py").write_text(GATE.replace("== 900", ">= 900"))
     gated("-o", "out")
@@ -196,7 +193,6 @@ def test_a_dead_part_is_an_error_and_the_rows_go_on_once_it_has_run_again(tmp_pa
 
 def test_one_long_file_is_followed_before_its_end(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("prebake.builder.unit.PARTIAL_SECONDS", 0)
     (tmp_path / "gate.py").write_text(GATE)
     (tmp_path / "closed").touch()
     write_gzip(tmp_path / "d.jsonl.gz", sentences(1500))
@@ -208,7 +204,7 @@ def test_one_long_file_is_followed_before_its_end(tmp_path, monkeypatch):
         finally:
             (tmp_path / "closed").unlink()
         building.result()
-    assert not list(tmp_path.glob("out/.prebake/receipts/*.partial"))
+    assert not list(tmp_path.glob("out/.prebake/receipts/*-*"))
 
 
 def test_what_cannot_be_followed_is_refused(tmp_path):
@@ -224,9 +220,6 @@ def test_what_cannot_be_followed_is_refused(tmp_path):
     prebake.prepare(write_jsonl(tmp_path / "d.jsonl", ["another"]), tmp_path / "out", tokenizer=GPT2, workers=1)
     with pytest.raises(prebake.DataError, match="now prepared from other files"):
         rows[0]
-    prebake.prepare({"tokenizer": GPT2, "sources": [{"prepared": str(tmp_path / "out")}]}, tmp_path / "borrower")
-    with pytest.raises(prebake.UsageError, match="is a prepared dataset"):
-        prebake.follow(tmp_path / "borrower")
     shutil.rmtree(tmp_path / "out/.prebake")
     with pytest.raises(prebake.UsageError, match="cannot be followed"):
         prebake.follow(tmp_path / "out")
@@ -260,3 +253,24 @@ def test_the_trainer_trains_evaluates_and_resumes(built, tmp_path):
     losses = train("first")
     assert len(losses) == 5
     assert train("second", str(tmp_path / "first/checkpoint-2")) == losses
+
+
+@pytest.mark.slow
+def test_files_that_are_added_to_a_followed_build_do_not_strand_its_checkpoint(tmp_path, gated):
+    builder = gated("-o", "out")
+    batches = prebake.Batches(prebake.follow(tmp_path / "out", timeout=120), 8, drop_last=False, prefetch=0)
+    seen = [batch["input_ids"] for batch in islice(batches, 9)]
+    state = batches.state_dict()
+    builder.kill()
+    builder.wait()
+    (tmp_path / "closed").unlink()
+    write_jsonl(tmp_path / "a.jsonl", sentences(300, 1))
+    assert gated("-o", "out", inputs=["a.jsonl", "d.jsonl"]).wait() == 0
+    clean(str(tmp_path / "out"))
+    batches = prebake.Batches(prebake.follow(tmp_path / "out"), 8, drop_last=False)
+    with pytest.raises(prebake.UsageError, match="allow_changes=True"):
+        batches.load_state_dict(state)
+    batches.load_state_dict(state, allow_changes=True)
+    tokens = Counter(token for ids in [*seen, *(batch["input_ids"] for batch in batches)] for token in ids.flat)
+    expected = Counter(token for ids in gpt2_ids(sentences(1500) + sentences(300, 1)) for token in ids)
+    assert {**tokens, GPT2_END: 0} == {**expected, GPT2_END: 0}  # which pads too

@@ -9,7 +9,7 @@ import pytest
 import prebake
 from prebake.builder import prepare as pipeline
 from prebake.cli import main
-from prebake.streaming.reader import listing
+from prebake.streaming import listing
 from tests.support import GPT2, gpt2_ids, ids_of, write_jsonl
 
 SETTINGS = {"tokenizer": GPT2, "packing": "none", "shuffle": False, "workers": 1}

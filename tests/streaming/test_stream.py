@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import prebake
 from prebake.identity import key_of
-from prebake.order.spread import spread
+from prebake.order.spread import NOBODY, spread, turns_for
 from tests.support import GPT2, GPT2_END, ROOT, SMOL, gpt2_ids, ids_of, run_here, sentences, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
@@ -26,6 +26,17 @@ ONE_WORKER = {**SMALL, "workers": 1}  # each further worker loads the tokenizer 
 def documents_in(rows):
     """Rows that hold whole documents, taken apart again."""
     return [ids.tolist() for row in rows for ids in np.split(row["input_ids"], np.cumsum(row["seq_lengths"])[:-1])]
+
+
+def batches_of(rows, state=None):
+    batches = prebake.Batches(rows, 4, prefetch=0)
+    if state:
+        batches.load_state_dict(json.loads(json.dumps(state)))
+    return batches
+
+
+def read(batches, steps=None):
+    return [batch["input_ids"].tolist() for batch in islice(batches, steps)]
 
 
 def write(folder, form):
@@ -48,43 +59,35 @@ def test_an_epoch_holds_each_document_once_and_leaves_a_dataset(tmp_path, form):
     streamed = documents_in(prebake.stream(inputs, tmp_path / "cache", **SMALL))
     assert sorted(streamed) == sorted(gpt2_ids(TEXTS))
     assert sorted(ids_of(prebake.open(tmp_path / "cache").documents())) == sorted(streamed)
-    # Readers learn of the end from the ledger, and leave at once if the last pool has no row.
-    [ledger] = (tmp_path / "cache").rglob("ledger.jsonl")
-    assert (tmp_path / "cache/manifest.json").stat().st_mtime_ns <= ledger.stat().st_mtime_ns
     again = run_here("prepare", inputs, "-o", tmp_path / "cache", "--tokenizer", GPT2, "--unit-size", "10kB", "--json")
     assert json.loads(again.stdout)["shards_built"] == 0
 
 
 @pytest.mark.parametrize("form", ["jsonl", pytest.param("gzip", marks=pytest.mark.slow)])
-def test_resuming_on_an_empty_cache_builds_only_the_current_pool(tmp_path, form):
+def test_resuming_on_an_empty_cache_builds_only_the_present_window(tmp_path, form):
     inputs = write(tmp_path / "in", form)
-    rows = prebake.stream(inputs, tmp_path / "first", workers=2, epochs=2, **SMALL)
-    everything = [row["input_ids"].tolist() for row in rows]
-    position = len(everything) // 4
-    state = json.loads(json.dumps(rows._order.ledger(position)))
+    batches = batches_of(prebake.stream(inputs, tmp_path / "first", workers=2, epochs=2, **SMALL))
+    read(batches, 110)
+    state, rest = batches.state_dict(), read(batches)
 
     moved = inputs.rename(tmp_path / "elsewhere")
-    resumed = prebake.stream(moved, tmp_path / "second", workers=1, epochs=2, **SMALL)
-    assert resumed._order.identity() == rows._order.identity()
-    resumed._order.restore(state)
-    assert resumed[position]["input_ids"].tolist() == everything[position]
-    # This pool and the one built ahead hold 10 units each.
+    resumed = batches_of(prebake.stream(moved, tmp_path / "second", workers=1, epochs=2, **SMALL), state)
+    assert read(resumed, 1) == rest[:1]
+    # This window and the one built ahead hold 10 units each.
     assert (
         len(list(tmp_path.glob("second/shards/*.safetensors"))) <= 22 < len(list(tmp_path.glob("first/shards/*"))) / 3
     )
-    assert [row["input_ids"].tolist() for row in resumed[position : len(everything) + 9]] == everything[position:]
+    assert read(resumed) == rest[1:]
 
 
 def test_a_state_from_other_content_of_the_same_size_is_refused(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", TEXTS[:100])
-    rows = prebake.stream(path, tmp_path / "first", **ONE_WORKER)
-    rows[3]
+    read(batches := batches_of(prebake.stream(path, tmp_path / "first", **ONE_WORKER)), 1)
     path.write_text(path.read_text().replace("tide", "time"))
-    resumed = prebake.stream(path, tmp_path / "second", **ONE_WORKER)
-    resumed._order.restore(rows._order.ledger(3))
-    with pytest.raises(prebake.DataError, match="other documents than when its state was saved"):
-        resumed[3]
-    assert len(prebake.stream(path, tmp_path / "second", **ONE_WORKER)[3]["input_ids"])
+    rows = prebake.stream(path, tmp_path / "second", **ONE_WORKER)
+    with pytest.raises(prebake.UsageError, match="the data is not the same"):
+        batches_of(rows, batches.state_dict())
+    assert len(rows[3]["input_ids"])
 
 
 @pytest.mark.slow
@@ -97,10 +100,10 @@ def test_the_order_is_pinned(tmp_path):
             path.write_bytes(gzip.compress(gzip.decompress(path.read_bytes()), compresslevel=0, mtime=0))
         rows = prebake.stream(inputs, tmp_path / f"{form}-cache", seed=3, epochs=2, **SMALL)
         orders[form] = key_of([row["input_ids"].tolist() for row in rows])
-    assert orders == {"jsonl": "24bd1d65f2ad459f31b40b831ce00d53", "gzip": "dfa65816c7d2c47a239b270b7a5313bc"}
+    assert orders == {"jsonl": "483e4f08a3ef4c9167ce0cf697085645", "gzip": "c7b3757146bdcccdfa3096c41f229a7c"}
 
 
-def test_every_epoch_is_shuffled_anew_also_where_one_pool_holds_it_all(tmp_path):
+def test_every_epoch_is_shuffled_anew_also_where_one_window_holds_it_all(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", TEXTS[:60])
     rows = list(prebake.stream(path, tmp_path / "cache", **{**ONE_WORKER, "packing": "none", "epochs": 3}))
     epochs = [documents_in(rows[start : start + 60]) for start in (0, 60, 120)]
@@ -143,7 +146,6 @@ def test_weights_hold_and_a_small_source_repeats(tmp_path, mix_by):
         amounts[document == short] += len(document) if mix_by == "tokens" else 1
     assert amounts[True] / amounts.total() == pytest.approx(0.25, abs=0.02)
     assert sorted(document for document in documents if document != short) == sorted(gpt2_ids(TEXTS))
-    assert any("approximate" in warning for warning in rows.info()["warnings"])
 
 
 @pytest.mark.parametrize("settings", [{"seq_len": 32}, {"packing": "concat", "stride": 100}])
@@ -156,11 +158,13 @@ def test_the_counts_of_a_streamed_epoch_are_those_of_the_dataset(tmp_path, setti
 
 
 def test_a_state_does_not_depend_on_how_far_its_rank_has_read_ahead(tmp_path):
-    rows = prebake.stream(write_jsonl(tmp_path / "d.jsonl", TEXTS), tmp_path / "cache", num_rows=999, **ONE_WORKER)
-    rows[0]
-    boundary = rows._order.ledger(1)[0][0][0]
-    rows[boundary]
-    assert rows._order.ledger(boundary) == rows._order.ledger(1)
+    path, states = write_jsonl(tmp_path / "d.jsonl", TEXTS), []
+    for ahead in (0, 900):
+        rows = prebake.stream(path, tmp_path / "cache", num_rows=999, **ONE_WORKER)
+        rows[ahead]
+        batches = prebake.Batches(rows, 1, prefetch=0)
+        states.append([batches.state_dict() for _ in islice(batches, 250)])
+    assert states[0] == states[1]
 
 
 def test_an_overlong_document_is_blamed_on_its_source(tmp_path):
@@ -184,13 +188,13 @@ def test_validation_comes_from_a_fixed_few_units_and_is_never_trained_on(tmp_pat
     settings = {**ONE_WORKER, "validation": 0.1}
     held_out = documents_in(prebake.stream(inputs, tmp_path / "cache", split="validation", **settings))
     assert held_out == documents_in(prebake.stream(inputs, tmp_path / "other", split="validation", seed=5, **settings))
-    assert len(json.loads((tmp_path / "cache/.prebake/validation/units.json").read_text())) == 10
+    assert len(list(tmp_path.glob("cache/shards/*"))) == 32
 
     trained = documents_in(prebake.stream(inputs, tmp_path / "cache", **settings))
     prepared = prebake.prepare(inputs, tmp_path / "out", **settings)
     assert sorted(trained) == sorted(ids_of(prepared.documents()))
     all_held_out = ids_of(prepared.documents(split="validation"))
-    assert 0 < len(held_out) < len(all_held_out) / 3
+    assert 0 < len(held_out) < len(all_held_out) / 2
     assert all(document in all_held_out for document in held_out)
 
 
@@ -211,7 +215,7 @@ def test_a_source_that_gives_no_row_is_an_error_not_a_wait(tmp_path):
 
 @given(st.integers(0, 600), st.integers(0, 9))
 def test_spread_is_a_permutation_whose_start_samples_all_parts(size, seed):
-    order = spread(size, seed).tolist()
+    order = [block for block in spread(size, np.arange(turns_for(size)), seed).tolist() if block != NOBODY]
     assert sorted(order) == list(range(size))
     if size >= 8:
         assert max(np.diff([-1, *sorted(order[:8]), size])) <= size / 4 + 2

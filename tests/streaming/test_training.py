@@ -85,8 +85,6 @@ def test_killed_ranks_resume_on_an_empty_cache_with_the_same_batches(tmp_path, s
         batches = (tmp_path / f"small.log-{rank}").read_text()
         assert batches == (tmp_path / f"unbroken.log-{rank}").read_text()
         assert len(batches.splitlines()) == 300
-    (ledger,) = tmp_path.glob("small/.prebake/streams/*/ledger.jsonl")
-    saved = json.loads((tmp_path / "small.state").read_text())["ledger"][0]
-    built = [json.loads(line)["value"]["name"][1] for line in ledger.read_text().split("\n") if line]
-    assert min(built) == len(saved) - 1 > 10
+    first_shards = sorted(tmp_path.glob("unbroken/shards/*"), key=lambda path: path.stat().st_mtime_ns)[:4]
+    assert not {path.name for path in first_shards} & {path.name for path in tmp_path.glob("small/shards/*")}
     wait_until(lambda: not processes_marked(tmp_path))

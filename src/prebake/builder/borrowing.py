@@ -49,11 +49,11 @@ def settle_loan(source: Source, tokenizer: TokenizerSpec, output: str | None) ->
             lender = _as_first_borrowed(source, url, lender, output)
     except StorageError as error:
         raise StorageError(f"{_place(source)}, which cannot be opened.\n{error}") from None
-    entry = _chosen(source, lender)[0]
+    entry = lent_sources(source, lender)[0]
     _check_tokenizer(source, url, lender.tokenizer, tokenizer)
     labels = "labels" if entry.kind == "tokens" and entry.fine_tuning else None  # they make ready ids examples
     source = replace(source, **_template_settings(source, lender, tokenizer))
-    images = "images" if any(shard.images for one in _chosen(source, lender) for shard in one.shards) else None
+    images = "images" if any(shard.images for one in lent_sources(source, lender) for shard in one.shards) else None
     if images and read_tokenizer(url, lender.tokenizer, PROCESSOR) != tokenizer.processor:
         raise UsageError(
             f"{_place(source)}, whose images were counted by another processor than this recipe's.\n"
@@ -65,7 +65,7 @@ def settle_loan(source: Source, tokenizer: TokenizerSpec, output: str | None) ->
 def borrowed_entry(source: Source, folder: Folder) -> SourceEntry:
     """The manifest's entry for a settled source, still without its packing. Its origins are written to `folder`."""
     url, version = source.prepared or "", source.version or ""
-    entries = _chosen(source, read_version(url, version))
+    entries = lent_sources(source, read_version(url, version))
     further = (lender for entry in entries for lender in entry.lenders or ())
     return replace(
         entries[0],
@@ -92,7 +92,7 @@ def _borrowed(shard: Shard, lender: str) -> Shard:
     return replace(shard, path=lent(shard.path), companion=companion, drops=drops)
 
 
-def _chosen(source: Source, lender: Manifest) -> list[SourceEntry]:
+def lent_sources(source: Source, lender: Manifest) -> list[SourceEntry]:
     """The lender's sources that become this one."""
     names = [entry.name for entry in lender.sources]
     if source.source is not None:
@@ -116,7 +116,7 @@ def _is_particular(lender: Manifest) -> bool:
 
 def _template_settings(source: Source, lender: Manifest, ours: TokenizerSpec) -> dict[str, Any]:
     """The settings that name, under this tokenizer, the template that rendered the borrowed chats."""
-    written = {entry.name for entry in _chosen(source, lender)}
+    written = {entry.name for entry in lent_sources(source, lender)}
     recipe = {"sources": [some for some in lender.recipe.get("sources", ()) if some["name"] in written]}
     if not (uses := lender.tokenizer.used_by(recipe).template_uses):
         return {}
@@ -139,7 +139,7 @@ def _as_first_borrowed(source: Source, url: str, present: Manifest, output: str)
         return present
     same = False
     with suppress(UsageError):  # the source has gone from it
-        same = _checksums(_chosen(source, present)) == _checksums([former])
+        same = _checksums(lent_sources(source, present)) == _checksums([former])
     go_on = f'To take its present data, give the source version: "{version_of(present)}".'
     try:
         lender = read_version(url, pinned)

@@ -7,8 +7,9 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
-from prebake import identity, readers
+from prebake import identity
 from prebake.builder.plan import Plan
+from prebake.builder.receipts import Receipts
 from prebake.order.reading import validation_sizes
 from prebake.order.windows import Passes, Piece, Place, Sizes, block_edges, block_size
 from prebake.recipe.schema import SPLITS, RowSettings, Split
@@ -24,13 +25,12 @@ from prebake.store.shard import Counts, Shard
 OnWorkers = Callable[[Callable[..., Any], Iterable[tuple[Any, ...]]], Iterator[Any]]  # as `TaskQueue.on_workers`
 
 
-def index_of(plan: Plan, source: int, results: Sequence[list[BuiltUnit]]) -> Index:
+def index_of(plan: Plan, source: int, results: Sequence[list[BuiltUnit]], receipts: Receipts) -> Index:
     """The tasks of a source that has just been built."""
     entries, shards = [], 0
-    for number in plan.sources[source]:
-        task, units = plan.tasks[number], results[number]
+    own = slice(plan.sources[source].start, plan.sources[source].stop)
+    for units, extent in zip(results[own], receipts.extents(plan.tasks[own]), strict=True):
         filled = [n for n, unit in enumerate(units) if unit.shard.train.documents or unit.shard.validation.documents]
-        extent = readers.extent(task, plan.settings.recipe.sources[task.source])
         entries.append(TaskEntry(extent, len(units), shards, filled))
         shards += len(filled)
     return Index(plan.listing(source), entries, ())

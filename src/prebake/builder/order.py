@@ -22,9 +22,12 @@ def building_order(plan: Plan) -> list[int]:
         train, validation = (listing.sizes * (listing.splits & bit > 0) for bit in SPLIT_BITS.values())
         if name in shares:
             key = (rows.seed, name) if rows.shuffle else None
-            order = _first_pass(train, block_size(rows.seq_len, rows.shuffle_window), key)
-            needed_after[tasks.start + order] = (np.cumsum(train[order]) - train[order]) / shares[name]
-        sample = tasks.start + _first_pass(validation, recipe.unit_size, (0, name))[:VALIDATION_WINDOW_UNITS]
+            order = first_pass(train, block := block_size(rows.seq_len, rows.shuffle_window), key)
+            # A block is needed whole, as soon as its first task is.
+            begins = np.diff(np.searchsorted(block_edges(train, block), order, "right"), prepend=-1) != 0
+            before = np.maximum.accumulate((np.cumsum(train[order]) - train[order]) * begins)
+            needed_after[tasks.start + order] = before / shares[name]
+        sample = tasks.start + first_pass(validation, recipe.unit_size, (0, name))[:VALIDATION_WINDOW_UNITS]
         needed_after[sample] = np.minimum(needed_after[sample], first + recipe.unit_size)
     # Hopping between files would fetch a Parquet footer anew for every task. So ranges of files go in stretches that
     # double as a follower's first windows do, and in input order within each.
@@ -33,7 +36,7 @@ def building_order(plan: Plan) -> list[int]:
     return list(np.argsort(needed_after, kind="stable").tolist())
 
 
-def _first_pass(stored: Ints, block: int, key: tuple[int, str] | None) -> Ints:
+def first_pass(stored: Ints, block: int, key: tuple[int, str] | None) -> Ints:
     """The tasks that have a size, as the first pass comes to them."""
     edges = block_edges(stored, block)
     blocks = np.arange(len(edges) - 1)

@@ -30,7 +30,7 @@ from prebake.tokenizer.spec import TokenizerSpec
 def assemble(plan: Plan, results: list[list[BuiltUnit]], queue: TaskQueue) -> Manifest:
     """Write all that the manifest refers to besides the shards, given the units of every task."""
     folder, settings, tasks = queue.builder.folder, plan.settings, plan.tasks
-    recipe, known = settings.recipe, known_lines(tasks, results)
+    recipe, known, receipts = settings.recipe, known_lines(tasks, results), queue.builder.receipts
     by_source: list[list[BuiltUnit]] = [[] for _ in recipe.sources]
     for task, units in zip(tasks, results, strict=True):
         by_source[task.source] += units
@@ -45,7 +45,7 @@ def assemble(plan: Plan, results: list[list[BuiltUnit]], queue: TaskQueue) -> Ma
     entries = [
         borrowed_entry(recipe.sources[number], folder)
         if recipe.sources[number].prepared
-        else replace(_source_entry(number, units, queue, known), index=index_of(plan, number, results))
+        else replace(_source_entry(number, units, queue, known), index=index_of(plan, number, results, receipts))
         for number, units in joined.items()
     ]
     entries = settle_drops(entries, queue)

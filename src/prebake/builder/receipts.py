@@ -13,7 +13,7 @@ from prebake.readers import FileRange, Task
 from prebake.store.folder import Folder
 from prebake.store.images import is_whole
 from prebake.store.outline import RECEIPTS, BuiltUnit, Receipt, read_units, receipt_path
-from prebake.store.sealed import seal, unseal
+from prebake.store.sealed import read_sealed, seal, unseal
 
 
 class Receipts:
@@ -40,6 +40,14 @@ class Receipts:
         for number in range(len(kept) + 1 if unit is None and self.is_long(task) else 0):
             files.remove(self._folder.join(receipt_path(name, number)))
 
+    def divide(self, task: Task) -> None:
+        """Turn a long task's receipt back into one for each unit, so that some of those can be built again."""
+        if whole := read_sealed(self._folder.join(receipt_path(name := self.name(task))), Receipt):
+            for number in range(len(whole.units) + 1):
+                one = msgspec.structs.replace(whole, units=whole.units[number : number + 1])
+                files.write(self._folder.join(receipt_path(name, number)), [seal(one)])
+        files.remove(self._folder.join(receipt_path(name)))
+
     def is_long(self, task: Task) -> bool:
         """Whether its units may be read before all of them are built."""
         recipe = self._settings.recipe
@@ -62,7 +70,7 @@ class Receipts:
         present = self._names()
 
         def read(batch: Sequence[Task]) -> list[list[BuiltUnit] | None]:
-            return [self.read(task) if self.name(task) in present else None for task in batch]
+            return [self.read(task) if present & {(name := self.name(task)), f"{name}-0"} else None for task in batch]
 
         if not present:
             return [None] * len(tasks)
@@ -70,10 +78,21 @@ class Receipts:
             batches = threads.map(read, (tasks[start : start + 16] for start in range(0, len(tasks), 16)))
             return [receipt for batch in batches for receipt in batch]
 
+    def extents(self, tasks: Sequence[Task]) -> list[int]:
+        """What `readers.extent` gives for some built tasks, without opening their files again."""
+
+        def extent(task: Task) -> int:
+            receipt = read_units(self._folder, self.name(task))
+            return receipt.extent if receipt else readers.extent(task, self._settings.recipe.sources[task.source])
+
+        with ThreadPoolExecutor(32) as threads:
+            return list((threads.map if self._folder.remote else map)(extent, tasks))
+
     def cover(self, tasks: Iterable[Task]) -> bool:
         """Whether all of these tasks have been built, by whichever process."""
         present = self._names()
-        return all(self.name(task) in present for task in tasks)
+        names = map(self.name, tasks)
+        return all(name in present or (f"{name}-0" in present and read_units(self._folder, name)) for name in names)
 
     def _names(self) -> set[str]:
         return {name.removesuffix(".json") for name in files.names(self._folder.join(RECEIPTS))}

@@ -39,8 +39,11 @@ def write_job(job: Job, own_runtime: Runtime | None, inputs: list[str], settings
         raise UsageError("torchtune needs a finished dataset, whose length it knows. Remove --follow.")
     shipment = Shipment(job)
     recipe = shipment.add_recipe(inputs, settings)
-    if own_runtime and own_runtime.follow and (recipe.dedupe or any(source.prepared for source in recipe.sources)):
-        raise UsageError("A trainer cannot follow a build that has dedupe or a prepared source. Remove --follow.")
+    screens_a_loan = recipe.decontaminate and any(source.prepared for source in recipe.sources)
+    if own_runtime and own_runtime.follow and (recipe.dedupe or screens_a_loan):
+        raise UsageError(
+            "A trainer cannot follow a build that has dedupe, or decontaminates a prepared source. Remove --follow."
+        )
     command = trainer_command(job, shipment, packed=recipe.rows.packing != "none")
     config_map, volume = _config_map(job, shipment.files)
     downloads = plan_downloads(job, shipment.dataset_paths, any(source.transform for source in recipe.sources))

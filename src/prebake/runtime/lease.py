@@ -1,9 +1,13 @@
 """Leases between processes that share a disk."""
 
+from weakref import WeakSet
+
 from prebake import files
 from prebake.files.local import explained
 
 LEASE_SECONDS = 20.0  # a holder that is frozen, or dead on another machine, is replaced after this long
+
+_taken: WeakSet["Lease"] = WeakSet()
 
 
 class Lease:
@@ -22,6 +26,7 @@ class Lease:
                 self._lease.acquire(blocking=False)
             except TimeoutError:
                 return False
+        _taken.add(self)
         return True
 
     def release(self) -> None:
@@ -41,3 +46,9 @@ class Lease:
             return (self._lease.token or "?").encode() not in files.read(self.path)
         except FileNotFoundError:
             return True
+
+
+def release_all() -> None:
+    """Let go of every lease, for a process that ends without waiting for its threads."""
+    for lease in list(_taken):
+        lease.release()

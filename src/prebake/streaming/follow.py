@@ -4,31 +4,34 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cached_property
 from numbers import Real
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from prebake import files
 from prebake.builder.heartbeat import Heartbeat, read_heartbeat
+from prebake.builder.order import first_pass
 from prebake.builder.parts import owners
-from prebake.errors import DataError, MissingFile, PrebakeError, UsageError
+from prebake.errors import DamagedFile, DataError, MissingFile, PrebakeError, UsageError
 from prebake.loading.order import Order, checked_split
-from prebake.loading.sources import Data, Units
+from prebake.loading.sources import Units
 from prebake.messages import BAD_RECORD
-from prebake.order.windows import Piece
+from prebake.order.arrays import Ints
+from prebake.order.windows import Piece, block_size
 from prebake.recipe.schema import Recipe, RowSettings, Split
 from prebake.recipe.values import with_row_settings
 from prebake.runtime.rank import is_first_rank
 from prebake.store.cache import ChunkCache, machine_cache
 from prebake.store.folder import MANIFEST, Folder
+from prebake.store.index import stored_sizes
 from prebake.store.outline import Outline, Receipt, read_outline, read_units
 from prebake.store.shard import ShardReader
 from prebake.store.unfinished import Started, read_started
 from prebake.streaming.growing import GrowingSource
-from prebake.streaming.start import growing_order, refuse_unstreamable
+from prebake.streaming.start import data_of, growing_order, refuse_unstreamable
 
 T = TypeVar("T")
 
@@ -62,7 +65,7 @@ def start_following(
     sources = [FollowedSource(build.folder, outline, each, build.version, recipe, notes) for each in outline.sources]
     for source in sources:
         source.build = build
-    return growing_order(Data(build.folder, outline.tokenizer.used_by(outline.recipe), sources), recipe, split)
+    return growing_order(data_of(build.folder, outline, recipe, sources, ChunkCache(cache, limit)), recipe, split)
 
 
 class NotBuilt(Exception):
@@ -165,9 +168,10 @@ class FollowedSource(GrowingSource):
 
     def extents(self, tasks: Sequence[int]) -> list[int]:
         unknown = [Piece(task, 0, 1) for task in tasks if task not in self._extents]
-        self._extents.update(
-            (piece.task, found.extent) for piece, found in zip(unknown, self._wait(unknown), strict=True)
-        )
+        if unknown and self.folder.remote:  # a window asks for one block at a time, and each would cost a round trip
+            following = self._coming[np.flatnonzero(self._coming == unknown[0].task)[0] :][: 2 * _REQUESTS].tolist()
+            self._look_up([Piece(task, 0, 1) for task in following if task not in self._extents])
+        self._wait([piece for piece in unknown if piece.task not in self._extents])
         return [self._extents[task] for task in tasks]
 
     def units(self, pieces: Sequence[Piece]) -> list[Units]:
@@ -177,22 +181,31 @@ class FollowedSource(GrowingSource):
     def _extents(self) -> dict[int, int]:
         return {}
 
+    @cached_property
+    def _coming(self) -> Ints:
+        """The tasks, as the first pass is likely to ask for them."""
+        rows = self.recipe.rows
+        key = (rows.seed, self.name) if rows.shuffle else None
+        stored = stored_sizes(self, "train")
+        return np.append(first_pass(stored, block_size(rows.seq_len, rows.shuffle_window), key), np.where(stored == 0))
+
+    def _look_up(self, pieces: Sequence[Piece]) -> dict[Piece, Receipt | None]:
+        with ThreadPoolExecutor(_REQUESTS) as threads:
+            found = dict(zip(pieces, (threads.map if self.folder.remote else map)(self._usable, pieces), strict=True))
+        self._extents.update((piece.task, receipt.extent) for piece, receipt in found.items() if receipt)
+        return found
+
     def _wait(self, pieces: Sequence[Piece]) -> list[Receipt]:
         found: dict[Piece, Receipt | None] = dict.fromkeys(pieces)
 
         def attempt() -> list[Receipt]:
             missing = [piece for piece, receipt in found.items() if not receipt]
-            with ThreadPoolExecutor(_REQUESTS) as threads:
-                found.update(
-                    zip(missing, (threads.map if self.folder.remote else map)(self._usable, missing), strict=True)
-                )
+            found.update(self._look_up(missing))
             if late := next((piece for piece in missing if not found[piece]), None):
                 raise NotBuilt(self.outline.first_task + late.task)
             return [receipt for piece in pieces if (receipt := found[piece])]
 
-        with suppress(NotBuilt):
-            return attempt()
-        return self.build.wait_for(attempt)
+        return self.build.wait_for(attempt) if pieces else []
 
     def _usable(self, piece: Piece) -> Receipt | None:
         """The receipt of a piece, unless that must be built again. This also fetches what packing reads."""
@@ -203,6 +216,8 @@ class FollowedSource(GrowingSource):
             for unit in receipt.units:
                 if unit.shard.train.documents or unit.shard.validation.documents:
                     ShardReader(self.folder.open(unit.shard)).offsets()
+        except DamagedFile:
+            raise
         except MissingFile:
             return None
         stops = self.build.outline.recipe["on_error"] == "stop"

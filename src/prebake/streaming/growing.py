@@ -25,7 +25,7 @@ class GrowingSource(OutlinedSource):
     ) -> None:
         super().__init__(folder, outline, source, version)
         self._settings = next(each for each in recipe.sources if each.name == source.name)
-        self._most_bad, self._notes = recipe.max_bad_records, notes
+        self.recipe, self._notes = recipe, notes
         self._counted: set[tuple[int, int]] = set()
         self._records: Counter[str] = Counter()
         self._told: set[str] = set()
@@ -48,7 +48,7 @@ class GrowingSource(OutlinedSource):
                     path = files.join(self._notes, f"{self.outline.first_task + task}-{number}-{REJECTS}")
                     files.write(path, reject_lines(self.folder, self.name, [unit], None))
                     self._warn(f"Bad records are listed in {files.display(self._notes)}.")
-        check_bad_records(self._settings, self._records, self._most_bad, self._notes)
+        check_bad_records(self._settings, self._records, self.recipe.max_bad_records, self._notes)
 
     def _warn(self, warning: str) -> None:
         if warning not in self._told:

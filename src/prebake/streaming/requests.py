@@ -6,6 +6,8 @@ from contextlib import suppress
 import msgspec
 
 from prebake import files
+from prebake.builder.plan import BuildSettings
+from prebake.identity import key_of
 from prebake.order.windows import Piece
 from prebake.runtime.liveness import has_ended, this_machine
 from prebake.store.folder import WORK
@@ -37,6 +39,15 @@ def failure_path(reader_path: str) -> str:
 
 def answer_path(reader_path: str) -> str:
     return reader_path.removesuffix(".json") + ".answered"
+
+
+def distrust_path(cache: str, settings: BuildSettings) -> str:
+    """A file that exists once the fast engine has been caught. From then on only the reference engine's shards count."""
+    return files.join(cache, WORK, f"distrusted-{key_of(settings.source_keys)}")
+
+
+def trusted(cache: str, settings: BuildSettings) -> BuildSettings:
+    return settings.with_reference_engine() if files.exists(distrust_path(cache, settings)) else settings
 
 
 class ReaderRegistry:
@@ -71,7 +82,7 @@ class Offer(msgspec.Struct, frozen=True):
     """A file that exists while the builder has readers on other machines. It lists the tasks that they may build."""
 
     machine: str  # the builder's
-    inputs: str  # as in a Stream
+    inputs: str  # as in a ReaderStatus
     claims: str = ""  # the key under which these tasks are claimed
     tasks: tuple[int, ...] = ()
 

@@ -6,22 +6,25 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
 
 from prebake import files, identity, readers
 from prebake.builder.inputs import Inputs, find_inputs
+from prebake.builder.output import find_finished
 from prebake.builder.plan import Plan, make_plan
 from prebake.builder.receipts import Receipts
 from prebake.errors import DamagedFile, DataError, MissingFile, UsageError
 from prebake.loading.sources import Unit, Units
 from prebake.order.windows import Piece
-from prebake.store.folder import MANIFEST, TOKENIZERS, Folder
+from prebake.store.folder import TOKENIZERS, Folder
 from prebake.store.outline import BuiltUnit
 from prebake.streaming.client import BuilderClient
 from prebake.streaming.growing import GrowingSource
 from prebake.streaming.listing import list_without
+from prebake.streaming.requests import trusted
 
 _MOST_EVICTIONS = 20
 
@@ -38,17 +41,18 @@ class Stream:
         self.cache, self.key = cache, _key(plan)
         self._workers, self._limit, self._left_out = workers, limit, left_out
         tokenizer = files.join(cache, TOKENIZERS, plan.settings.tokenizer.key_with_processor)
-        self._recipe, self._image_changes = replace(inputs.recipe, tokenizer=tokenizer), inputs.image_changes
+        self._recipe = replace(inputs.recipe, tokenizer=tokenizer)
+        self._as_opened = inputs.tokenizer.name, inputs.stamp, inputs.image_changes
         self._planned: tuple[Inputs, Plan] | None = inputs, plan
         self._own_client: BuilderClient | None = None
-        self._receipts: list[Receipts] = []
+        self._finished = False
         self._extents: dict[int, int] = {}
-        self._expected: list[Piece] = []
+        self._expected: dict[str, Sequence[Piece]] = {}  # by source
         self._repaired: set[str] = set()  # a file that is damaged twice is an error: the disk may be failing
         self._evictions: Counter[str] = Counter()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_planned": None, "_own_client": None, "_receipts": []}
+        return {**vars(self), "_planned": None, "_own_client": None, "_expected": {}}
 
     @property
     def client(self) -> BuilderClient:
@@ -61,7 +65,9 @@ class Stream:
     def planned(self) -> tuple[Inputs, Plan]:
         if self._planned is None:
             inputs = find_inputs(self._recipe, list_without(self._recipe, self.cache, self._left_out))
-            inputs = dataclasses.replace(inputs, image_changes=self._image_changes)
+            name, stamp, changes = self._as_opened
+            recipe, tokenizer = replace(inputs.recipe, tokenizer=name), replace(inputs.tokenizer, name=name)
+            inputs = dataclasses.replace(inputs, recipe=recipe, tokenizer=tokenizer, stamp=stamp, image_changes=changes)
             plan = make_plan(inputs)
             if _key(plan) != self.key:
                 raise DataError(
@@ -84,30 +90,35 @@ class Stream:
             )
         return [self._extents[task] for task in tasks]
 
-    def expect(self, pieces: Sequence[Piece]) -> None:
-        self._expected += pieces
+    def expect(self, source: str, pieces: Sequence[Piece]) -> None:
+        self._expected[source] = pieces
 
     def built(self, source: str, pieces: Sequence[Piece]) -> list[list[BuiltUnit]]:
-        """The units of these pieces, once they are built."""
+        """The units of these pieces, once they are built. What other sources expect is built with them."""
         self.client.keep(source, pieces)
-        found = dict(zip(pieces, map(self._read, pieces), strict=True))
-        expected, self._expected = self._expected, []
+        self._expected.pop(source, None)
         for _ in range(_MOST_EVICTIONS):
-            if not (missing := [piece for piece, units in found.items() if units is None]):
-                return [found[piece] or [] for piece in pieces]
-            self.client.await_built([*missing, *(piece for piece in expected if piece not in found)])
-            found |= {piece: self._read(piece) for piece in pieces}
+            plan, receipts = self.planned()[1], self._receipts()
+            found = [receipts.read(plan.tasks[piece.task], piece.first, piece.stop) for piece in pieces]
+            if not any(units is None or any(unit.disagreed for unit in units) for units in found):
+                return [units or [] for units in found]
+            expected, self._expected = self._expected, {}
+            self.client.await_built([*pieces, *chain(*expected.values())])
         raise _evicted_too_often()
 
     def finish(self) -> None:
         """Once every task has been built, a cache without a limit becomes a dataset."""
-        if not (self._limit or files.exists(files.join(self.cache, MANIFEST))):
-            tasks = self.planned()[1].tasks
-            if any(receipts.cover(tasks) for receipts in self._receipts):
+        inputs, plan = self.planned()
+        if not (self._limit or self._finished) and self._receipts().cover(plan.tasks):
+            found = find_finished(self.cache, inputs.stamp, inputs.tokenizer.processor)
+            if not (found and found.current):
                 self.client.await_built([])
+            self._finished = True
 
     def recover(self, error: MissingFile) -> None:
         """What is evicted or damaged is built again when it is next asked for."""
+        if not error.url.startswith(files.join(self.cache, "")):  # a lender's
+            raise error
         if isinstance(error, DamagedFile):
             if error.url in self._repaired:
                 raise error
@@ -120,13 +131,8 @@ class Stream:
         if self._evictions[str(error)] > _MOST_EVICTIONS * 5:
             raise _evicted_too_often()
 
-    def _read(self, piece: Piece) -> list[BuiltUnit] | None:
-        plan = self.planned()[1]
-        if not self._receipts:  # the reference engine's come first: it builds only where the fast one was caught
-            either = plan.settings.with_reference_engine(), plan.settings
-            self._receipts = [Receipts(Folder(self.cache), settings) for settings in either]
-        found = (receipts.read(plan.tasks[piece.task], piece.first, piece.stop) for receipts in self._receipts)
-        return next((units for units in found if units is not None and not any(u.disagreed for u in units)), None)
+    def _receipts(self) -> Receipts:
+        return Receipts(Folder(self.cache), trusted(self.cache, self.planned()[1].settings))
 
 
 class StreamedSource(GrowingSource):
@@ -139,7 +145,7 @@ class StreamedSource(GrowingSource):
         return list(map(self.of_built, self.stream.built(self.name, self._in_plan(pieces))))
 
     def expect(self, pieces: Callable[[], list[Piece]]) -> None:
-        self.stream.expect(self._in_plan(pieces()))
+        self.stream.expect(self.name, self._in_plan(pieces()))
 
     def begin_window(self) -> None:
         self.stream.client.pass_over(self.name)

@@ -1,10 +1,12 @@
 """From a recipe to a stream. Nothing is tokenized until a row is read."""
 
 import logging
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from prebake import files, identity
+from prebake.builder.borrowing import lent_sources
 from prebake.builder.executors import check_executor
 from prebake.builder.inputs import find_inputs
 from prebake.builder.outline import outline_of
@@ -14,14 +16,17 @@ from prebake.builder.publish import holds_another_recipe, store_tokenizer
 from prebake.builder.screening import announce_test_sets
 from prebake.errors import UsageError
 from prebake.loading.order import Order, checked_split, weighted_sources
-from prebake.loading.sources import Data
+from prebake.loading.sources import Data, Source, StoredSource
 from prebake.order.windows import DEFAULT_WINDOW
 from prebake.recipe.schema import Recipe, Split
 from prebake.recipe.values import check_stages, format_size
 from prebake.runtime.rank import is_first_rank
+from prebake.store.cache import ChunkCache
 from prebake.store.folder import WORK, Folder
 from prebake.store.index import stored_sizes
-from prebake.store.outline import outline_path
+from prebake.store.manifest import opened_in, version_of
+from prebake.store.outline import Outline, outline_path
+from prebake.store.versions import read_version
 from prebake.streaming.listing import SharedListing
 from prebake.streaming.source import Stream, StreamedSource
 
@@ -55,7 +60,7 @@ def start_stream(recipe: Recipe, cache: str, split: Split, limit: int | None, wo
     ]
     for source in sources:
         source.stream = stream
-    data = Data(folder, outline.tokenizer.used_by(outline.recipe), sources)
+    data = data_of(folder, outline, plan.settings.recipe, sources, ChunkCache(None, None))
     if split == "train" and limit is not None:
         room = limit - sum(map(len, plan.settings.tokenizer.files.values()))
         fitting = max(room // _WINDOWS_IN_CACHE, recipe.unit_size)
@@ -80,12 +85,29 @@ def start_stream(recipe: Recipe, cache: str, split: Split, limit: int | None, wo
     return order
 
 
+def data_of(folder: Folder, outline: Outline, recipe: Recipe, growing: Sequence[Source], cache: ChunkCache) -> Data:
+    """The sources of a build. A borrowed one is read from its lender, through the `cache` if that is remote."""
+    sources = {source.name: source for source in growing}
+    for source in (source for source in recipe.sources if source.prepared):
+        lender = read_version(url := source.prepared or "", source.version)
+        remote = any(map(files.is_remote, [url, *(further.url for further in lender.lenders())]))
+        theirs = Folder(url, cache if remote else None)
+        entry, *others = lent_sources(source, opened_in(theirs, lender))
+        if others:
+            raise UsageError(
+                f'Source "{source.name}" borrows several sources, which a stream or a follower cannot merge.\n'
+                f"List it once for each, with `source` set to one of: {', '.join(e.name for e in (entry, *others))}."
+            )
+        sources[source.name] = StoredSource(theirs, replace(entry, name=source.name), version_of(lender))
+    return Data(folder, outline.tokenizer.used_by(outline.recipe), list(sources.values()))
+
+
 def growing_order(data: Data, recipe: Recipe, split: Split) -> Order:
     """The order of a recipe's rows, whoever builds them."""
     weights = {source.name: source.weight for source in recipe.sources if source.weight is not None} or None
     check_stages(recipe.rows.stages, [source.name for source in data.sources], "row settings")
     if split == "validation":
-        if not any(source.validation for source in recipe.sources):
+        if not any(stored_sizes(source, split).any() for source in data.sources):
             raise UsageError("This recipe holds nothing out. Give it a share such as validation: 0.01.")
         return Order(data, data.sources, None, "train", recipe.rows).held_out(recipe.rows.num_rows)
     trained = {source.name for source in data.sources if stored_sizes(source, "train").any()}
@@ -96,9 +118,9 @@ def growing_order(data: Data, recipe: Recipe, split: Split) -> Order:
 
 
 def refuse_unstreamable(recipe: Recipe) -> None:
-    if borrowing := next((source for source in recipe.sources if source.prepared), None):
+    if recipe.decontaminate and (borrowing := next((source for source in recipe.sources if source.prepared), None)):
         raise UsageError(
-            f'Source "{borrowing.name}" is a prepared dataset, which a stream cannot take.\n'
+            f'Source "{borrowing.name}" is a prepared dataset, which a stream or a follower cannot decontaminate.\n'
             "Prepare this recipe, which tokenizes only its other sources, and open the result."
         )
     if recipe.dedupe:
@@ -111,7 +133,7 @@ def refuse_unstreamable(recipe: Recipe) -> None:
 def _check_limit(order: Order, limit: int, room: int) -> None:
     """Refuse now what would fail hours later. A shard is about as large as its input; the builder checks exactly."""
     one = following = least = 0  # a window of every source, the largest that comes after one, and the smallest of all
-    for reading in order.readings.values():
+    for reading in (reading for reading in order.readings.values() if reading.source.growing):
         whole = int(stored_sizes(reading.source, "train").sum())
         window = min(whole, max(reading.sizes.window, reading.sizes.unit))
         one, following, least = one + window, max(following, min(window, whole - window)), least + reading.sizes.unit

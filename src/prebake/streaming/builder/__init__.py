@@ -1,1 +1,1 @@
-"""The background process that builds a stream's pools into its cache."""
+"""The background process that builds a stream's shards into its cache."""

@@ -17,16 +17,14 @@ from prebake.builder.output import remove_temporary_files
 from prebake.builder.plan import Plan
 from prebake.builder.prepare import Build
 from prebake.builder.queue import TaskQueue
-from prebake.builder.receipts import Receipts
 from prebake.builder.unit import UnitBuilder
 from prebake.errors import StorageError
 from prebake.order.windows import Piece
-from prebake.runtime.lease import Lease
-from prebake.store.folder import Folder
+from prebake.runtime.lease import Lease, release_all
 from prebake.streaming.builder.fill import PieceBuilder
 from prebake.streaming.builder.sharing import Offers, help_leader
 from prebake.streaming.builder.space import Space
-from prebake.streaming.requests import STATUS, ReaderRegistry, ReaderStatus, answer_path, failure_path
+from prebake.streaming.requests import STATUS, ReaderRegistry, ReaderStatus, answer_path, failure_path, trusted
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 2.0  # for readers that are behind, before their shards are evicted
@@ -48,7 +46,6 @@ class StreamBuilder:
         self._tried: set[Piece] = set()  # of those ahead: built, or put off until a reader moves on
         self._answered: set[tuple[str, int]] = set()
         self._reports = 0
-        self._either_engine = plan.settings, plan.settings.with_reference_engine()
 
     def serve(self, lease: Lease) -> None:
         """Build for as long as there are readers. That runs in a thread, so that it cannot outlast them."""
@@ -125,7 +122,7 @@ class StreamBuilder:
 
     def _start_workers(self) -> PieceBuilder:
         if not self._piece_builder:
-            builder = UnitBuilder(self._plan.settings, self._cache)
+            builder = UnitBuilder(trusted(self._cache, self._plan.settings), self._cache)
             queue = self._running.enter_context(TaskQueue(builder, "local", self._workers))
             self._piece_builder = PieceBuilder(self._plan, queue, self._report, self._offers)
         return self._piece_builder
@@ -149,12 +146,9 @@ class StreamBuilder:
 
     def _finish_dataset(self) -> None:
         """Once every task has been built, the cache becomes a dataset."""
-        for settings in self._either_engine:
-            if Receipts(Folder(self._cache), settings).cover(self._plan.tasks):
-                self._report("the manifest")
-                planned = partial(Plan, settings, self._plan.tasks)
-                Build(self._inputs, planned, self._cache, "local", self._workers, keep_other=True).run()
-                return
+        self._report("the manifest")
+        planned = partial(Plan, trusted(self._cache, self._plan.settings), self._plan.tasks)
+        Build(self._inputs, planned, self._cache, "local", self._workers, keep_other=True).run()
 
     def _report(self, missing: str) -> None:
         self._reports += 1
@@ -182,7 +176,7 @@ def main() -> None:
         except StorageError as error:
             print(error, file=sys.stderr, flush=True)
         finally:
-            lease.release()
+            release_all()
     os._exit(0)  # the workers follow when their pipes close
 
 

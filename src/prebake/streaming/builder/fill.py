@@ -21,6 +21,7 @@ from prebake.store.outline import BuiltUnit, receipt_path
 from prebake.store.tensors import Stored
 from prebake.streaming.builder.sharing import Offers
 from prebake.streaming.builder.space import Space
+from prebake.streaming.requests import distrust_path
 
 _MARGIN = 1.15  # on the size of a shard, which is known only once it is written
 _OPEN_FILES = 64  # long tasks that stay open where they were left
@@ -46,14 +47,13 @@ class PieceBuilder:
     def __init__(self, plan: Plan, queue: TaskQueue, report: Callable[[str], None], offers: Offers) -> None:
         self._plan, self._queue, self._report, self._offers = plan, queue, report, offers
         self._open: dict[int, tuple[int, Iterator[readers.Unit]]] = {}  # of long tasks: the next unit, and the rest
-        self._ended: set[int] = set()  # long tasks whose end has been met
+        self._lengths: dict[int, int] = {}  # in units, of long tasks whose end has been met
         self._growth: dict[int, float] = {}  # by source, the most bytes of shard seen for a byte of input
         self._measured: set[int] = set()  # sources whose growth comes from large steps: small ones vary widely
 
     def units(self, piece: Piece) -> list[BuiltUnit] | None:
         """The units of a piece, if they are built."""
-        units = self._queue.builder.receipts.read(self._plan.tasks[piece.task], piece.first, piece.stop)
-        return None if units is None or any(unit.disagreed for unit in units) else units
+        return self._queue.builder.receipts.read(self._plan.tasks[piece.task], piece.first, piece.stop)
 
     def paths(self, piece: Piece) -> list[str]:
         """The files that a piece has, or will have, in the cache."""
@@ -81,11 +81,11 @@ class PieceBuilder:
         """Build these pieces, for as long as that `is_wanted`. `space` is None if the cache has no limit."""
         try:
             self._share(pieces, space)
-            built = self._build(pieces, space, is_wanted)
+            self._build(pieces, space, is_wanted)
         except Rejected as rejected:
             raise DataError(explain(rejected)) from None
-        self._join_receipts()
-        if self._queue.distrust_engine(built):
+        if self._queue.distrust_engine(unit for piece in pieces for unit in self.units(piece) or ()):
+            files.write(distrust_path(self._queue.builder.folder.url, self._plan.settings), [b""])
             self.build(pieces, space, is_wanted)
 
     def _share(self, pieces: Sequence[Piece], space: Space | None) -> None:
@@ -104,9 +104,8 @@ class PieceBuilder:
                     if space:
                         space.keep(self.files(units))
 
-    def _build(self, pieces: Sequence[Piece], space: Space | None, is_wanted: Callable[[], bool]) -> list[BuiltUnit]:
+    def _build(self, pieces: Sequence[Piece], space: Space | None, is_wanted: Callable[[], bool]) -> None:
         running: deque[tuple[_Step, Future[Any]]] = deque()
-        built: list[BuiltUnit] = []
 
         def expected(step: _Step) -> int:
             return int(step.size * self._growth.get(step.task.source, 1.0) * _MARGIN)
@@ -125,7 +124,6 @@ class PieceBuilder:
             if space:
                 space.keep(self.files(units))
             self._note_growth(step.task.source, units)
-            built.extend(units)
 
         for step in (step for piece in pieces if is_wanted() for step in self._steps(piece, space)):
             while running and (running[0][1].done() or len(running) >= self._queue.capacity):
@@ -144,7 +142,6 @@ class PieceBuilder:
                 raise
         while running:
             finish_oldest()
-        return built
 
     def _steps(self, piece: Piece, space: Space | None) -> Iterator[_Step]:
         task = self._plan.tasks[piece.task]
@@ -158,6 +155,11 @@ class PieceBuilder:
 
     def _long_steps(self, piece: Piece, task: Task) -> Iterator[_Step]:
         """A long task stays open where it was left, since it cannot be entered in the middle."""
+        receipts = self._queue.builder.receipts
+        receipts.divide(task)
+        if piece.task in self._lengths and piece.first >= self._lengths[piece.task]:
+            receipts.write(task, [], piece.first)
+            return
         reached, units = self._open.pop(piece.task, (0, None))
         if units is None or reached > piece.first:
             reached, units = 0, self._queue.builder.read_units(task)
@@ -172,15 +174,8 @@ class PieceBuilder:
             self._open = dict([*self._open.items(), (piece.task, (reached, units))][-_OPEN_FILES:])
             return
         for number in {reached, max(reached, piece.first)}:
-            self._queue.builder.receipts.write(task, [], number)
-        self._ended.add(piece.task)
-
-    def _join_receipts(self) -> None:
-        """Give one receipt to each long task that has ended, if all its units are there."""
-        while self._ended:
-            task, receipts = self._plan.tasks[self._ended.pop()], self._queue.builder.receipts
-            if (units := receipts.read(task, 0, 2**40)) is not None:
-                receipts.write(task, units)
+            receipts.write(task, [], number)
+        self._lengths[piece.task] = reached
 
     def _extent(self, task: Task) -> int:
         return readers.extent(task, self._plan.settings.recipe.sources[task.source])
