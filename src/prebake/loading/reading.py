@@ -104,7 +104,8 @@ class Reading:
                     self.source.growing or (blocks := blocks + len(earlier.window.blocks) + 8) > _KEPT_BLOCKS
                 ):
                     break
-                kept[other] = earlier
+                if len(kept) == 1 or other.epoch == place.epoch or not self._is_packed_anew:
+                    kept[other] = earlier
             self._opened = dict(reversed(kept.items()))
         return opened
 
