@@ -3,7 +3,7 @@
 They take plain values, and never prebake's own source, the name of a class, or the wording of a message.
 
     tokenizer_key, transform_key, the settings  ->  settings_key  ->  source_key  +  unit_digest  ->  unit_key
-    settings_key, the files' names and sizes    ->  task_key, which a state holds for each task
+    settings_key, the files' names and sizes    ->  task_key, by which a saved state knows a task again
 """
 
 import json
@@ -183,10 +183,10 @@ def listing_key(source: Source) -> str:
     return key_of(source.dataset, source.config, source.split, source.revision, source.paths, source.format)
 
 
-def receipt_key(reuse: str, unit_size: int, task: Any) -> str:
-    """Names a task's receipt. An edited file has another stamp, so its task has no receipt and is read again."""
+def receipt_key(reuse: str, unit_size: int, files: Any) -> str:
+    """Part of the name of a task's receipt. An edited file has another stamp, and so is read again."""
     # A hub file's stamp names its content, so a commit that leaves the file alone keeps its receipt.
-    return key_of(reuse, unit_size, _HUB_COMMIT.sub(r"\1/", unsigned(task)))
+    return key_of(reuse, unit_size, _HUB_COMMIT.sub(r"\1/", unsigned(files)))
 
 
 def stream_inputs_key(sources: Sequence[str], recipe: Recipe, tasks: Any) -> str:
@@ -195,9 +195,9 @@ def stream_inputs_key(sources: Sequence[str], recipe: Recipe, tasks: Any) -> str
     return key_of(sources, recipe.unit_size, on_error, unsigned(tasks))
 
 
-def task_key(settings: str, task: Any, start: int) -> int:
-    """Stands for a task on any machine. The ranges of one file differ by their `start` alone, so they compress well."""
-    return (number_of(settings, task) >> 1) + start
+def task_key(settings: str, files: Any) -> int:
+    """Stands for a task's files on any machine. It leaves room to add the task's start, so that keys compress well."""
+    return number_of(settings, files) >> 1
 
 
 def plan_key(sources: Sequence[str], ranges: Iterable[Range]) -> str:

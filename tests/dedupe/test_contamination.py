@@ -161,7 +161,7 @@ def test_a_test_set_that_is_added_midway_is_no_longer_trained_and_nothing_repeat
     plain = batches([])
     seen = [batch["input_ids"][0].tolist() for batch in islice(plain, 70)]
     screened = batches([test])
-    with pytest.raises(prebake.UsageError, match="(?s)the data is not the same.*allow_changes=True"):
+    with pytest.raises(prebake.UsageError, match=r"(?s)the data is not the same.*allow_changes=True"):
         screened.load_state_dict(plain.state_dict())
     screened.load_state_dict(plain.state_dict(), allow_changes=True)
     wanted = gpt2_ids([text for text in texts if text not in texts[::5]])

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain, islice, pairwise
 from typing import Any
 
@@ -21,7 +21,7 @@ from prebake.builder.screening import read_screen
 from prebake.builder.workload import is_mostly_encoding
 from prebake.dedupe.screen import Screen
 from prebake.errors import BadRecord, DataError
-from prebake.files import display
+from prebake.files import FileInfo, display
 from prebake.places import Place
 from prebake.readers import Task
 from prebake.readers.converted import partial_split_warnings
@@ -111,15 +111,17 @@ class Plan:
         tasks, recipe = [self.tasks[number] for number in self.sources[source]], self.settings.recipe
         splits = [splits_of(each.train, each.validation) for each in recipe.sources]
 
-        def key(task: Task) -> int:
-            named = [(base_name(span.file.url), span.file.size) for span in task.ranges]
-            settings = self.settings.settings_keys[task.source]
-            return identity.task_key(settings, (named, task.limit, recipe.unit_size), task.ranges[0].start)
+        @lru_cache(1)  # a large file has many tasks
+        def key(source: int, limit: int | None, *files: FileInfo) -> int:
+            named = [(base_name(file.url), file.size) for file in files]
+            return identity.task_key(self.settings.settings_keys[source], (named, limit, recipe.unit_size))
+
+        keys = [key(t.source, t.limit, *[span.file for span in t.ranges]) + t.ranges[0].start for t in tasks]
 
         return Listing(
             np.array([task.size * task.scale for task in tasks], np.int64),
             np.array([splits[task.source] for task in tasks], np.uint8),
-            np.array(list(map(key, tasks)), np.int64),
+            np.array(keys, np.int64),
         )
 
     def tasks_of(self, source: int) -> list[Task]:

@@ -122,11 +122,6 @@ class TaskQueue:
         unbuilt = [number for number in order if receipts[number] is None]
         return sum(len(units) for _, units in self.draw(tasks, unbuilt, claims))
 
-    def start(self, task: Task) -> Future[list[BuiltUnit]]:
-        """Begin one task, unless it has a receipt."""
-        receipt = self.builder.receipts.read(task)
-        return self.submit(UnitBuilder.build_task, task) if receipt is None else finished(receipt)
-
     def distrust_engine(self, built: Iterable[BuiltUnit]) -> bool:
         """Switch to the reference engine if the fast one was caught in these units. The caller then builds them again.
 

@@ -3,13 +3,14 @@
 import socket
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 
 import msgspec
 
 from prebake import files, identity, readers
 from prebake.builder.plan import BuildSettings
 from prebake.messages import BAD_RECORD
-from prebake.readers import FileRange, Task
+from prebake.readers import Task
 from prebake.store.folder import Folder
 from prebake.store.images import is_whole
 from prebake.store.outline import RECEIPTS, BuiltUnit, Receipt, read_units, receipt_path
@@ -25,11 +26,9 @@ class Receipts:
 
     def name(self, task: Task) -> str:
         reuse, unit_size = self._settings.receipt_keys[task.source], self._settings.recipe.unit_size
-        ranges = tuple(FileRange(readers.portable(span.file), span.start, span.stop) for span in task.ranges)
-        if task.scale > 1:  # a new commit on the hub may change an image, and leave the file that names it alone
-            reuse = identity.key_of(reuse, [span.file.url for span in task.ranges if files.is_fixed(span.file.url)])
+        read = _files_key(reuse, unit_size, task.scale, *[span.file for span in task.ranges])
         # The source's number is left out, so that receipts outlast a new order of sources.
-        return identity.receipt_key(reuse, unit_size, msgspec.structs.replace(task, source=0, ranges=ranges))
+        return identity.key_of(read, [(span.start, span.stop) for span in task.ranges], task.limit, task.units)
 
     def write(self, task: Task, built: Iterable[BuiltUnit], unit: int | None = None) -> None:
         """Write the receipt of a whole task, or of one `unit` of a long one."""
@@ -100,6 +99,13 @@ class Receipts:
 
 def read_receipt(url: str) -> Receipt:
     return unseal(files.read(url), Receipt)
+
+
+@lru_cache(64)  # a large file has many tasks
+def _files_key(reuse: str, unit_size: int, scale: int, *read: files.FileInfo) -> str:
+    if scale > 1:  # a new commit on the hub may change an image, and leave the file that names it alone
+        reuse = identity.key_of(reuse, scale, [file.url for file in read if files.is_fixed(file.url)])
+    return identity.receipt_key(reuse, unit_size, list(map(readers.portable, read)))
 
 
 def _stamps(task: Task) -> str:

@@ -114,14 +114,11 @@ class UnitBuilder:
         file = self.folder.open_path(companion_path(key))
         file.verify()
         companion = CompanionReader(file)
-        if not self.folder.is_sound(companion.facts.shard) or (has_images and not self.holds(companion.facts.shard)):
+        shard = companion.facts.shard
+        if not self.folder.is_sound(shard) or (has_images and not is_whole(self.folder, shard)):
             raise file.damaged("its shard is missing or damaged")
         self.check_rejects(unit, companion.rejects())
         return _described(companion.shard(key), unit, companion.facts)
-
-    def holds(self, shard: Shard) -> bool:
-        """Whether a shard's files and images are all still there."""
-        return is_whole(self.folder, shard)
 
     def encode(self, source: int, unit: Unit, images: UnitImages | None = None) -> EncodedUnit:
         settings = self.settings.recipe.sources[source]

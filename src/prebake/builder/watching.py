@@ -2,7 +2,7 @@
 
 Each unit of a source with images leaves a *watch list* of the files that it looked for, with their stamps. Every run
 begins by checking all lists, and marks those that are out of date. The marks stay, and together they are part of the
-names of receipts and of a stream's pools. So after a change every task is read again, and the marked units are built.
+names of receipts. So after a change every task is read again, and the marked units are built.
 """
 
 import os

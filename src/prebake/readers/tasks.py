@@ -35,7 +35,7 @@ class Task(msgspec.Struct, frozen=True, gc=False):
     source: int = 0  # its number in the recipe
     limit: int | None = None  # stop after this many records
     units: int | None = None  # stop after this many units
-    scale: int = 1  # what a byte of its records counts for, in units and in a stream's pools
+    scale: int = 1  # what a byte of its records counts for, in units and in windows
 
     @property
     def size(self) -> int:

@@ -42,7 +42,7 @@ def answer_path(reader_path: str) -> str:
 
 
 def distrust_path(cache: str, settings: BuildSettings) -> str:
-    """A file that exists once the fast engine has been caught. From then on only the reference engine's shards count."""
+    """A file that exists once the fast engine has been caught. Then only the reference engine's shards count."""
     return files.join(cache, WORK, f"distrusted-{key_of(settings.source_keys)}")
 
 
