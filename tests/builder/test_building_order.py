@@ -31,6 +31,6 @@ def test_a_followers_tasks_come_early_and_those_of_a_file_together():
     sizes = train_sizes(UNIT, recipe.rows.seq_len, None, 1.0, UNIT * len(tasks), True)
     passes, place, needed = Passes(OneUnitEach(), plan.listing(0).sizes, sizes, (recipe.rows.seed, "web")), Place(), 0
     while not place.epoch:
-        blocks, place, _ = passes.window(place, lambda pieces: [1] * len(pieces))
+        blocks, place, *_ = passes.window(place, lambda pieces: [1] * len(pieces))
         needed += sum(map(len, blocks))
         assert all(places[piece.task] < 2 * needed + 8 for block in blocks for piece in block)
