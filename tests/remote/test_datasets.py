@@ -124,7 +124,7 @@ def test_rows_over_faulty_http_equal_local_ones(prepared, serve, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("limit", "window"), [(None, None), ("5MB", "2MB")])
+@pytest.mark.parametrize(("limit", "window"), [(None, None), ("5MB", "4MB")])  # of input, which gives 2 MB of tokens
 def test_two_ranks_download_an_epoch_about_once(prepared, s3, s3_proxy, tmp_path, limit, window):
     upload(prepared, s3)
     size = sum(path.stat().st_size for path in prepared.glob("shards/*"))
