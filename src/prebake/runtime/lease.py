@@ -3,11 +3,14 @@
 import os
 import time
 from contextlib import suppress
+from weakref import WeakSet
 
 from prebake import files
 from prebake.files.local import explained
 
 LEASE_SECONDS = 20.0  # a holder that is frozen, or dead on another machine, is replaced after this long
+
+_taken: WeakSet["Lease"] = WeakSet()
 
 
 class Lease:
@@ -28,6 +31,7 @@ class Lease:
             except TimeoutError:
                 self._clear_if_abandoned()
                 return False
+        _taken.add(self)
         return True
 
     def release(self) -> None:
@@ -58,3 +62,9 @@ class Lease:
                 self._empty = status.st_mtime_ns, time.monotonic()
             elif time.monotonic() - self._empty[1] > LEASE_SECONDS:
                 os.remove(self.path)
+
+
+def release_all() -> None:
+    """Let go of every lease, for a process that ends without waiting for its threads."""
+    for lease in list(_taken):
+        lease.release()
