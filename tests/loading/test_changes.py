@@ -251,7 +251,7 @@ def test_skipped_steps_stay_skipped(data):
 def test_the_rows_of_a_changed_run_can_be_pickled(data):
     loader = loaded(data.rows(seq_len=24), 4, after(data.rows(), 4, 20), True)
     rows = pickle.loads(pickle.dumps(loader.rows))
-    assert ids(rows[80:]) == rows_of(loader)
+    assert ids(rows[80:]) == ids(rows) == rows_of(loader)
     with pytest.raises(IndexError, match="changed at row 80"):
         rows[79]
 

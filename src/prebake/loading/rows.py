@@ -68,7 +68,7 @@ class Rows:
         return recovering(self._order, lambda: self._read(positions)) if positions else []
 
     def __iter__(self) -> Iterator[Row]:
-        position = 0
+        position = self._order.marks[0].row  # those before a run's last change are not known
         while self._order.available(position + 1) > position:
             yield self[position]
             position += 1
