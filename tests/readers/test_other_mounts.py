@@ -1,12 +1,14 @@
 """A worker checks its input against what the driver listed, perhaps through another mount."""
 
+import errno
 import os
 import shutil
 from types import SimpleNamespace
 
 import pytest
 
-from prebake import DataError, files
+from prebake import DataError, StorageError, files
+from prebake.files import local
 from prebake.readers.stored import check_unchanged
 from tests.support import wait_until
 
@@ -26,3 +28,20 @@ def test_other_inodes_are_no_change_but_a_replaced_file_is(tmp_path, monkeypatch
     os.replace(other, path)  # the same size and modification time
     with pytest.raises(DataError, match="changed while it was read"):
         check_unchanged(listed)
+
+
+def test_a_stale_handle_is_opened_again_a_few_times(tmp_path, monkeypatch):
+    (path := tmp_path / "beat").write_bytes(b"alive")
+    failures = [2]
+
+    def stale_at_first(*arguments):
+        failures[0] -= 1
+        if failures[0] >= 0:
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return open(*arguments)
+
+    monkeypatch.setattr(local, "open", stale_at_first, raising=False)
+    assert files.read(str(path)) == b"alive"
+    failures[0] = 100
+    with pytest.raises(StorageError, match="Stale file handle"):
+        files.read(str(path))

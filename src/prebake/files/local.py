@@ -14,6 +14,7 @@ from prebake.files.base import Chunk, FileInfo
 
 TEMPORARY = ".prebake-tmp"
 
+_STALE_RETRIES = 5
 _WAYS_OUT = {
     errno.ENOSPC: "Free some space and run again; what is finished is kept.",
     errno.EDQUOT: "Free some quota and run again; what is finished is kept.",
@@ -68,9 +69,18 @@ class LocalFiles:
         return glob.glob(pattern, recursive=True)
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
-        with explained("read", url), open(url, "rb") as file:
-            file.seek(start)
-            return file.read(-1 if stop is None else stop - start)
+        with explained("read", url):
+            for retries_left in range(_STALE_RETRIES, -1, -1):
+                try:
+                    with open(url, "rb") as file:
+                        file.seek(start)
+                        data = file.read(-1 if stop is None else stop - start)
+                    break
+                except OSError as error:
+                    # On NFS, another machine has replaced the file meanwhile. Opening it again finds the new one.
+                    if error.errno != errno.ESTALE or not retries_left:
+                        raise
+        return data
 
     def reader(self, file: FileInfo) -> BinaryIO:
         with explained("read", file.url):
