@@ -15,7 +15,9 @@ from prebake.builder.watching import image_changes
 from prebake.errors import StorageError, UsageError
 from prebake.files import FileInfo
 from prebake.readers.listing import list_on_hub
-from prebake.recipe.held_out import reads_validation_paths
+from prebake.readers.non_data import some_names
+from prebake.readers.splits import SPLIT_WORDS, splits_of
+from prebake.recipe.held_out import held_out_source, reads_validation_paths
 from prebake.recipe.schema import Recipe
 from prebake.records.templates import settle_template
 from prebake.records.transform.code import TransformCode, collect_transform
@@ -38,6 +40,7 @@ class Inputs:
     stamp: str  # equal stamps mean that nothing has changed
     test_files: list[list[FileInfo]]  # of each test set
     image_changes: str = ""  # stands for the changes to image files that the output has seen
+    split_files: tuple[str, ...] = ()  # sentences on the files that are held out or left out by their names
 
 
 def find_inputs(recipe: Recipe, listed: list[list[FileInfo]] | None = None, *, output: str | None = None) -> Inputs:
@@ -45,7 +48,8 @@ def find_inputs(recipe: Recipe, listed: list[list[FileInfo]] | None = None, *, o
 
     `output` is the folder to be built in. What it holds already spares requests to the hub, and stands in offline.
     """
-    listed = _without_validation_files(recipe, listed or list_inputs(recipe, output))
+    recipe, listed, told = _with_named_splits(recipe, listed or list_inputs(recipe, output))
+    listed = _without_validation_files(recipe, listed)
     transforms = [
         collect_transform(source, recipe.folder, recipe.functions.get(source.name)) for source in recipe.sources
     ]
@@ -60,13 +64,40 @@ def find_inputs(recipe: Recipe, listed: list[list[FileInfo]] | None = None, *, o
     stamp = identity.inputs_stamp(recipe, tokenizer.key, codes, [*listed, *test_files])
     changes = image_changes(output) if output and tokenizer.processor else ""
     stamp = identity.key_of(stamp, changes) if changes else stamp
-    return Inputs(recipe, tokenizer, transforms, listed, stamp, test_files, changes)
+    return Inputs(recipe, tokenizer, transforms, listed, stamp, test_files, changes, told)
 
 
 def list_inputs(recipe: Recipe, output: str | None, *, renew: bool = True) -> list[list[FileInfo]]:
     """The files of each source. Without `renew`, those on the hub stay at the commit that `output` has seen last."""
     on_hub = partial(list_once, output, renew=renew) if output else list_on_hub
     return [readers.list_files(source, on_hub) for source in recipe.sources]
+
+
+def _with_named_splits(
+    recipe: Recipe, listed: list[list[FileInfo]]
+) -> tuple[Recipe, list[list[FileInfo]], tuple[str, ...]]:
+    """Hold out the files of a folder that are named for validation, and leave out those named for testing.
+
+    A recipe that this has returned comes through unchanged, as when a manifest's recipe is read again.
+    """
+    chosen, told = [], []
+    for number, (source, found) in enumerate(zip(recipe.sources, listed, strict=True)):
+        wanted = source.split or "train"
+        splits = splits_of(source, found) if wanted in SPLIT_WORDS and not source.dataset else {}
+        held_out = [file for file in found if splits.get(file) == "validation"]
+        if reads_validation_paths(recipe.sources, number):
+            chosen.append((source, (source.paths == recipe.sources[number - 1].paths and held_out) or found))
+            continue
+        own = [file for file in found if splits.get(file, wanted) == wanted] or found
+        chosen.append((source, own))
+        others = set(found) - set(own)
+        if others and held_out and wanted == "train" and not reads_validation_paths(recipe.sources, number + 1):
+            chosen.append((held_out_source(source, source.paths), held_out))
+            others -= set(held_out)
+            told.append(f'Source "{source.name}": held out for validation, by name: {some_names(held_out)}')
+        if others:
+            told.append(f'Source "{source.name}": not trained on, by name: {some_names(sorted(others))}')
+    return replace(recipe, sources=tuple(source for source, _ in chosen)), [found for _, found in chosen], tuple(told)
 
 
 def _without_validation_files(recipe: Recipe, listed: list[list[FileInfo]]) -> list[list[FileInfo]]:

@@ -172,6 +172,8 @@ def announce(inputs: Inputs, plan: Plan) -> None:
     pairs = zip(inputs.recipe.sources, plan.settings.recipe.sources, strict=True)
     for line in dict.fromkeys(f'Source "{found.name}": {describe(found)}' for given, found in pairs if given != found):
         say(line)
+    for line in inputs.split_files:
+        say(line)
     for warning in chain.from_iterable(plan.settings.warnings.values()):
         logging.getLogger("prebake").warning(warning)
 

@@ -18,16 +18,12 @@ from prebake.files.patterns import WILDCARD, is_dot_name, matches
 from prebake.files.remote import at_commit
 from prebake.readers import converted
 from prebake.readers.names import label_of
+from prebake.readers.splits import SPLIT_WORDS
 from prebake.recipe.aliases import load_yaml
 from prebake.recipe.schema import Source
 
 _NOT_DATA = ("README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 _SHARDED = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
-_SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "dev", "val"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
 _EDGE = "[-._ 0-9]"
 _IN_FOLDER_NAME = tuple(f"{before}%s{after}/" for before in ("(?:^|/)", _EDGE) for after in ("", f"{_EDGE}[^/]*"))
 _IN_FILE_NAME = tuple(f"{before}%s{_EDGE}[^/]*$" for before in ("(?:^|/)", _EDGE))
@@ -207,7 +203,7 @@ def splits_by_name(folder: str, found: list[FileInfo]) -> dict[str, list[FileInf
             splits.setdefault(match[1], []).append(file)
     for rules in (_IN_FOLDER_NAME, _IN_FILE_NAME):
         if not splits:
-            for split, words in _SPLIT_WORDS.items():
+            for split, words in SPLIT_WORDS.items():
                 searches = [re.compile(rule % word).search for word in words for rule in rules]
                 if named := [file for search in searches for file, path in paths.items() if search(path)]:
                     splits[split] = list(dict.fromkeys(named))

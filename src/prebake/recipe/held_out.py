@@ -16,11 +16,15 @@ def with_validation_sources(sources: Iterable[Source]) -> list[Source]:
     for source in sources:
         expanded.append(own := replace(source, validation_paths=()))
         if source.validation_paths:
-            elsewhere = dict.fromkeys(("dataset", "config", "revision", "limit", "train"))
-            # Of a saved DatasetDict, the source's own split would be the wrong one to hold out.
-            held_out = replace(own, paths=source.validation_paths, split="validation", validation=1.0, **elsewhere)
-            expanded.append(held_out)
+            expanded.append(held_out_source(own, source.validation_paths))
     return expanded
+
+
+def held_out_source(source: Source, paths: tuple[str, ...]) -> Source:
+    """The second source, which reads these paths."""
+    elsewhere = dict.fromkeys(("dataset", "config", "revision", "limit", "train"))
+    # Of a saved DatasetDict, the source's own split would be the wrong one to hold out.
+    return replace(source, paths=paths, split="validation", validation=1.0, **elsewhere)
 
 
 def reads_validation_paths(sources: Sequence[Source], number: int) -> bool:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from prebake import files, identity
 from prebake.builder.borrowing import lent_sources
 from prebake.builder.executors import check_executor
-from prebake.builder.inputs import find_inputs
+from prebake.builder.inputs import find_inputs, list_inputs
 from prebake.builder.outline import outline_of
 from prebake.builder.output import reserve
 from prebake.builder.plan import announce, make_plan
@@ -44,9 +44,9 @@ def start_stream(recipe: Recipe, cache: str, split: Split, limit: int | None, wo
             "Name such a folder. To keep the tokens in a bucket, run prebake prepare into it and use prebake.follow."
         )
     with SharedListing(cache, recipe, split) as listing:
-        inputs = find_inputs(recipe, output=cache)
+        inputs = find_inputs(recipe, listed := list_inputs(recipe, cache), output=cache)
         reserve(cache)
-        if (agreed := listing.agree(inputs.files)) != inputs.files:
+        if (agreed := listing.agree(listed)) != listed:
             inputs = find_inputs(recipe, agreed, output=cache)
         plan = make_plan(inputs)
         stream = Stream(cache, inputs, plan, workers, limit, listing.left_out)

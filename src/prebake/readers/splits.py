@@ -1,0 +1,45 @@
+"""The split that a file of records belongs to by its name, in a folder such as train.jsonl, dev.jsonl, test.jsonl."""
+
+import re
+
+from prebake.files import FileInfo
+from prebake.files.patterns import WILDCARD
+from prebake.readers.names import label_of
+from prebake.recipe.schema import Source
+
+SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "dev", "val"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+_SPLIT_OF = {word: split for split, words in SPLIT_WORDS.items() for word in words}
+_ANY_WORD = "|".join(_SPLIT_OF)
+_AMONG_OTHER_WORDS = re.compile(rf"(?<![^-._ /\d])({_ANY_WORD})(?=[-._ /\d])", re.IGNORECASE)
+_ALONE = re.compile(rf"(?<![^/])({_ANY_WORD})(?:[-_ \d]|of)*[./]", re.IGNORECASE)
+_REVISION = re.compile(r"^(hf://[^@]+)@[^/]*")
+
+
+def splits_of(source: Source, found: list[FileInfo]) -> dict[FileInfo, str]:
+    """The split of each file that is named for one. A file that the source names directly has none."""
+    roots = sorted(map(_root_of, source.paths), key=len, reverse=True)
+    named = {_REVISION.sub(r"\1", path) for path in source.paths}
+    below = {}
+    for file in found:
+        url = _REVISION.sub(r"\1", file.url)
+        if url not in named and (source.format or label_of(url).format or "text") != "text":
+            below[file] = next((url.removeprefix(root) for root in roots if url.startswith(root)), "")
+
+    def split_of(path: str, pattern: re.Pattern[str]) -> str | None:
+        return _SPLIT_OF[match[1].lower()] if (match := pattern.search(path)) else None
+
+    # Beside a file that is named for training, test_sft.jsonl is a split. Without one, dev_notes.jsonl is none.
+    has_train = any(split_of(path, _AMONG_OTHER_WORDS) == "train" for path in below.values())
+    pattern = _AMONG_OTHER_WORDS if has_train else _ALONE
+    return {file: split for file, path in below.items() if (split := split_of(path, pattern))}
+
+
+def _root_of(path: str) -> str:
+    """The folder that a path spells out. A glob that spells out a split, as test/*.jsonl does, asks for it."""
+    path = _REVISION.sub(r"\1", path)
+    wildcard = WILDCARD.search(path)
+    return (path[: wildcard.start()].rpartition("/")[0] if wildcard else path.rstrip("/")) + "/"
