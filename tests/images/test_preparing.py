@@ -115,7 +115,7 @@ def test_images_in_a_bucket_and_a_dataset_in_a_bucket(s3, prepare, smolvlm, tmp_
     files.write(f"{s3}/chats/a.jsonl", [json.dumps(record | {"image": "../pictures/a b.jpg"}).encode()])
     for data in (JPEG, saved(draw(90, 30, seed=1))):
         files.write(f"{s3}/pictures/a b.jpg", [data])
-        prebake.prepare(f"{s3}/chats/a.jsonl", f"{s3}/out", tokenizer=smolvlm, workers=1)
+        prebake.prepare(f"{s3}/chats/a.jsonl", f"{s3}/out", tokenizer=smolvlm, workers=1, image_folder=s3)
         assert [image.data for image in prebake.open(f"{s3}/out").rows()[0]["images"]] == [data]
 
 
@@ -273,7 +273,7 @@ def test_a_changed_image_is_noticed_and_only_its_shard_is_built(smolvlm, tmp_pat
         image.write_bytes(original)
         assert prepared()[0].documents()[1].images[0].data == original
 
-    assert run_here("clean", out).returncode == 0
+    assert run_here("clean", out, "--old-versions").returncode == 0
     assert others not in dataset_files(out / "images").values()
     image.write_bytes(others)
     assert prepared()[0].documents()[1].images[0].data == others
@@ -340,3 +340,31 @@ def test_text_alone_imports_neither_transformers_nor_pillow(smolvlm, tmp_path):
     code = f"import prebake; print(sorted(prebake.prepare('chats.jsonl', 'out', tokenizer={smolvlm!r}).rows()[0]))"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "['input_ids', 'labels', 'position_ids', 'seq_lengths']\n", done.stderr
+
+
+@pytest.mark.parametrize("path", ["../a.jpg", "{}/a.jpg", "file://{}/a.jpg", "link.jpg", "up/a.jpg"])
+def test_a_path_that_leaves_the_folder_of_the_data_needs_image_folder(prepare, tmp_path, path):
+    (folder := tmp_path / "chats").mkdir()
+    (folder / "link.jpg").symlink_to(tmp_path / "a.jpg")
+    (folder / "up").symlink_to(tmp_path)
+    chats = write_jsonl(folder / "a.jsonl", [chat(PLACE, TEXT, image=path.format(tmp_path))])
+    for settings in ({}, {"image_folder": folder}):
+        with pytest.raises(prebake.DataError, match=r"(?s)line 1.*outside the data's folder.*--image-folder"):
+            prepare(chats, **settings)
+    assert not list((tmp_path / "out").glob("images/*/*"))
+    path = path if path.startswith(("..", "{", "file")) else f"chats/{path}"
+    chats = write_jsonl(folder / "a.jsonl", [chat(PLACE, TEXT, image=path.format(tmp_path))])
+    assert [image.data for image in prepare(chats, image_folder=tmp_path).rows()[0]["images"]] == [JPEG]
+
+
+def test_a_snapshot_of_links_as_in_the_hubs_cache_needs_no_flag(prepare, tmp_path):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    (snapshot / "a.jsonl").symlink_to(write_jsonl(tmp_path / "blob", [chat(PLACE, TEXT, image="b.jpg")]))
+    (snapshot / "b.jpg").symlink_to(tmp_path / "a.jpg")
+    assert [image.data for image in prepare(snapshot / "a.jsonl").rows()[0]["images"]] == [JPEG]
+
+
+def test_half_a_character_in_a_path_is_a_bad_record(prepare, tmp_path):
+    (tmp_path / "d.jsonl").write_text(json.dumps(chat(PLACE, TEXT, image="a\ud83d.jpg")) + "\n")
+    with pytest.raises(prebake.DataError, match=r"line 1.*the image"):
+        prepare(tmp_path / "d.jsonl")

@@ -2,18 +2,21 @@
 
 import base64
 import binascii
+import os
 import posixpath
+import re
 import tempfile
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from prebake import files
 from prebake.errors import BadRecord, StorageError
 from prebake.files import FileInfo
 from prebake.files.addresses import is_web
+from prebake.files.local import explained
 from prebake.images import pictures
 from prebake.images.pictures import UnusableImage
 from prebake.order.arrays import Ints
@@ -87,29 +90,39 @@ class UnitImages:
         except UnusableImage as error:
             return bad_image(shown, error)
         name = image_name(data)
-        with self._lock:
+        with self._lock, explained("write", tempfile.gettempdir()):
             if name not in self._offsets:
                 self._offsets[name] = self._spool.seek(0, 2)
                 self._spool.write(data)
+                self._spool.flush()
         return Picture(width, height, len(data), name, shown)
 
     def _address(self, path: str, data_file: str) -> tuple[str, bool]:
         """Where an image lies, and whether that is an address which the recipe has not named."""
-        base = files.without_query(data_file)
-        folder = self._source.image_folder or base.rpartition("/")[0] + "/" + data_file[len(base) :]
-        if "\0" in path:
-            raise UnusableImage("has a NUL in its name")
+        base, named = files.without_query(data_file), self._source.image_folder
+        beside = base.rpartition("/")[0] + "/" + data_file[len(base) :]
+        if re.search("[\0\ud800-\udfff]", path):
+            raise UnusableImage("has a NUL or half a character in its name")
         path = path.removeprefix("file://")  # as Qwen's examples write a path
         if files.is_remote(path):
-            return files.absolute(path), not path.startswith(files.join(files.without_query(folder), ""))
+            return files.absolute(path), not _lies_in(path, named or beside)
         path = posixpath.normpath(path.replace("\\", "/"))  # also as Windows writes it
-        if path.startswith("/"):
-            return path, False
-        if not files.is_remote(folder):
-            return posixpath.normpath(files.join(folder, path)), False
-        while path.startswith("../") and files.without_query(folder).rstrip("/").count("/") > 2:
-            folder, path = files.without_query(folder).rstrip("/").rpartition("/")[0], path[3:]
-        return files.join(folder, quote(path) if is_web(folder) else path), False
+        url = _followed(path, beside)
+        # The hub's cache keeps each file as a link into one folder, so the data file's own link counts too.
+        folders = [beside] if files.is_remote(base) else [beside, os.path.dirname(os.path.realpath(base))]
+        stays = any(_lies_in(url, folder) for folder in folders)
+        if named and (stays or not _lies_in(url, named)):
+            url = _followed(path, named)
+            stays = any(_lies_in(url, folder) for folder in (named, *folders))
+        elif named:
+            stays = True
+        if not stays:
+            # Records could otherwise have any picture on this machine copied into the dataset.
+            raise UnusableImage(
+                f"as {files.display_value(path)} lies outside the data's folder, or is a link that leads out of it",
+                "If it belongs to the data, name a folder that holds it with --image-folder",
+            )
+        return url, False
 
     def _read_file(self, url: str) -> bytes:
         if files.is_fixed(url) or files.is_sealed(url):  # one cannot change, and no file may hold the other's secret
@@ -141,6 +154,23 @@ class UnitImages:
         if size > self._source.max_record_size:
             raise UnusableImage("is larger than max_record_size", "Scale it down, or raise --max-record-size")
         return size
+
+
+def _followed(path: str, folder: str) -> str:
+    """Where a path leads that starts in this folder."""
+    if path.startswith("/"):
+        return path
+    if not files.is_remote(folder):
+        return posixpath.normpath(files.join(folder, path))
+    while path.startswith("../") and files.without_query(folder).rstrip("/").count("/") > 2:
+        folder, path = files.without_query(folder).rstrip("/").rpartition("/")[0], path[3:]
+    return files.join(folder, quote(path) if is_web(folder) else path)
+
+
+def _lies_in(url: str, folder: str) -> bool:
+    if files.is_remote(url) or files.is_remote(folder):
+        return url.startswith(files.join(files.without_query(folder), "")) and "/../" not in unquote(url)
+    return os.path.realpath(url).startswith(os.path.join(os.path.realpath(folder), ""))
 
 
 def _missing() -> UnusableImage:
