@@ -12,10 +12,11 @@ import numpy as np
 from prebake import files, identity
 from prebake.builder.inputs import find_inputs
 from prebake.builder.plan import BuildSettings, make_plan
+from prebake.builder.publish import NOT_STORED
 from prebake.builder.queue import TaskQueue
 from prebake.builder.unit import UnitBuilder
 from prebake.documents import DocumentBatch
-from prebake.errors import DataError, StorageError
+from prebake.errors import DataError, StorageError, UsageError
 from prebake.readers import Task, Unit
 from prebake.recipe.schema import Recipe
 from prebake.store.folder import Folder
@@ -59,6 +60,12 @@ def verify_ids(url: str, manifest: Manifest, workers: int | None) -> None:
     """Tokenize the inputs again with `tokenizers` alone, and compare every id and mask."""
     recorded = dict(manifest.recipe)
     keys = recorded.pop("keys")
+    if NOT_STORED.encode() in identity.canonical(recorded):
+        raise UsageError(
+            f"{files.display(url)} cannot be tokenized again from its manifest, which leaves out the credentials in "
+            "transform_args and template_args.\nPrepare the recipe with --engine reference in another folder, and "
+            "compare the two, or have the transform read its credentials from the environment."
+        )
     with tempfile.TemporaryDirectory() as tokenizer:
         for name in manifest.tokenizer.files:
             files.write(files.join(tokenizer, name), [read_tokenizer(url, manifest.tokenizer, name)])
