@@ -15,6 +15,8 @@ from prebake.store.companion import CompanionReader
 from prebake.store.folder import Folder
 from prebake.store.outline import BuiltUnit
 
+_MOST, _FEW = 0.1, 100  # without max_bad_records, a source fails above both this share and this number
+
 
 def total(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
     """The sum of several counts by reason, such as skips or notes."""
@@ -38,12 +40,13 @@ def count_records(units: Sequence[BuiltUnit]) -> Counter[str]:
 
 
 def check_bad_records(source: Source, counts: Counter[str], most: float | None, listed_in: str) -> None:
-    """Stop if more than the share `most` of the counted records are bad."""
+    """Stop if more than the share `most` of the counted records are bad. By default, a few may be."""
     records, bad = counts["all"], counts["bad"]
-    if most is not None and bad and bad / records > most:
+    if bad > (_FEW if most is None else 0) and bad / records > (_MOST if most is None else most):
+        limit = f"default max_bad_records of {_MOST:g}" if most is None else f"max_bad_records of {most:g}"
         raise DataError(
             f'Source "{source.name}" ({where(source)}) has {bad:,} bad records of {records:,}, which is more than the '
-            f"max_bad_records of {most:g}.\nSee {files.display(listed_in)} for where and why. Correct them, or raise "
+            f"{limit}.\nSee {files.display(listed_in)} for where and why. Correct them, or raise "
             "max_bad_records: what is built is kept."
         )
 

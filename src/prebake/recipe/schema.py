@@ -99,7 +99,7 @@ class Source(Settings, frozen=True, kw_only=True):
     validation_paths: Annotated[tuple[str, ...], about("files that are held out whole", "PATH")] = ()
     dataset: Annotated[str | None, about("a Hugging Face dataset, instead of paths", "NAME")] = None
     config: Annotated[str | None, about("that dataset's config", "NAME")] = None
-    split: Annotated[str | None, about("its split; also for save_to_disk folders (train)", "NAME")] = None
+    split: Annotated[str | None, about("its split; also of a folder (train)", "NAME")] = None
     revision: Annotated[str | None, about("its branch, tag or commit", "NAME")] = None
     prepared: str | None = None  # another prebake dataset, whose shards are borrowed
     source: str | None = None  # the one of its sources to borrow
@@ -176,7 +176,7 @@ class Recipe(Settings, frozen=True, kw_only=True):
     processor_args: Annotated[dict[str, Any], about("settings of the vision model's processor")] = {}
     engine: Annotated[Literal["fast", "reference"], about("reference is the tokenizers library alone")] = "fast"
     on_error: Annotated[Literal["stop", "skip"], about("what a bad record does")] = "stop"
-    max_bad_records: Annotated[Share | None, about("with --on-error skip, fail above this share")] = None
+    max_bad_records: Annotated[Share | None, about("with --on-error skip, fail above this share (0.1)")] = None
     unit_size: Annotated[int, Meta(ge=1, le=2**30), about("bytes of input in one shard (4MiB)")] = 4 * 2**20
     dedupe: Annotated[Literal["exact", "near"] | None, about("drop train documents that repeat earlier ones")] = None
     dedupe_threshold: Annotated[float, Meta(ge=0.5, le=1), about("the Jaccard similarity that is near")] = 0.8
