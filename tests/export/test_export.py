@@ -17,7 +17,7 @@ from prebake.cli import main
 from prebake.documents import DocumentBatch
 from prebake.export import arrow, chunks, mds, megatron, parquet, run
 from tests.fms.configs import examples
-from tests.support import GPT2, ids_of, python_of, write_jsonl
+from tests.support import GPT2, gpt2_ids, ids_of, python_of, write_jsonl
 
 FORMATS = ["parquet", "datasets", "megatron", "mds"]
 
@@ -301,3 +301,25 @@ def test_fms_hf_tuning_trains_from_the_parquet_folder(mixed, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count("'loss'") == 2
+
+
+def test_a_source_of_weight_0_is_left_out_unless_a_stage_reads_it(tmp_path, capsys):
+    weights = {"web": 1, "never": 0, "later": 0}
+    sources = [
+        {"name": name, "paths": [str(write_jsonl(tmp_path / f"{name}.jsonl", [name]))], "weight": weight}
+        for name, weight in weights.items()
+    ]
+    stages = [{"from_row": 5, "weights": weights | {"later": 1}}]
+    prebake.prepare({"tokenizer": GPT2, "sources": sources, "stages": stages}, tmp_path / "out", workers=1)
+    assert export(tmp_path / "out", "parquet", tmp_path / "all") == 0
+    assert columns(tmp_path / "all")["input_ids"] == gpt2_ids(["web", "later"])
+    assert "Left out for a weight of 0: never" in capsys.readouterr().out
+    assert export(tmp_path / "out", "parquet", tmp_path / "one", "--source", "never") == 0
+    assert columns(tmp_path / "one")["input_ids"] == gpt2_ids(["never"])
+
+
+def test_fine_tuning_rows_in_mds_hold_one_document_each(tmp_path):
+    records = [{"prompt": f"Mood {number}:", "completion": " calm"} for number in range(5)]
+    prebake.prepare(write_jsonl(tmp_path / "d.jsonl", records), tmp_path / "out", tokenizer=GPT2, workers=1)
+    assert export(tmp_path / "out", "mds", tmp_path / "mds", "--rows") == 0
+    assert len(list(samples(tmp_path / "mds"))) == 5

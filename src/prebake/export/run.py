@@ -17,13 +17,13 @@ from prebake.identity import key_of, stated
 from prebake.loading.dataset import Dataset, stored_of
 from prebake.loading.rows import order_of
 from prebake.loading.state import described_order
-from prebake.recipe.schema import SPLITS, Split
+from prebake.recipe.schema import SPLITS, RowSettings, Split
 from prebake.store.index import Fingerprint
 from prebake.store.manifest import SourceEntry
 
 # llm-foundry cuts each sample at max_seq_len and shuffles by itself, so its own converters concatenate in order.
 _PRETRAINING_ROWS = {"packing": "concat", "shuffle": False}
-# axolotl and LLaMA-Factory pack by themselves, and would not see where the documents of a row end.
+# axolotl, LLaMA-Factory and llm-foundry's fine-tuning would not see where the documents of a row end.
 _UNPACKED_ROWS = {"packing": "none", "stride": None, "attend_across": False}
 
 
@@ -44,6 +44,8 @@ def export(
     """
     path = checks.local_path(destination, to)
     sources = stored_of(data).sources(source)
+    left_out = [] if source or split == "validation" else _never_read(sources, stored_of(data).manifest.rows)
+    sources = [entry for entry in sources if entry.name not in left_out]
     checks.check_format(sources, to, drop_masks, origins)
     documents = {name: sum(s.kept(name).documents for entry in sources for s in entry.shards) for name in SPLITS}
     both = to == "datasets" and split is None and documents["validation"]
@@ -54,7 +56,7 @@ def export(
     turns = to == "mds" and not drop_masks and bool(masked or any(entry.fine_tuning for entry in sources))
     if to == "mds" and not turns:
         row_settings = {**_PRETRAINING_ROWS, **(row_settings or {})}
-    if to == "datasets" and row_settings is not None:
+    if (to == "datasets" or turns) and row_settings is not None:
         row_settings = {**_UNPACKED_ROWS, **row_settings}
     if to == "megatron":
         checks.check_megatron(masked if not drop_masks else [], row_settings)
@@ -95,6 +97,8 @@ def export(
 
     noun = "documents" if row_settings is None else "rows"
     lines = [f"Exported {n.items:,} {name} {noun} ({n.tokens:,} tokens) to {place}" for name, n in written.items()]
+    if left_out:
+        lines.append(f"Left out for a weight of 0: {', '.join(left_out)}. Export one with --source.")
     if to == "mds":
         lines.append(f"The layout is llm-foundry's for {'fine-tuning (turns)' if turns else 'pretraining (tokens)'}.")
     if drop_masks and masked:
@@ -102,6 +106,12 @@ def export(
     if "validation" not in splits and (held_out := documents["validation"]):
         lines.append(f"The {held_out:,} held-out documents are not in it: export them with --split validation.")
     return "\n".join(lines)
+
+
+def _never_read(sources: Sequence[SourceEntry], rows: RowSettings) -> list[str]:
+    """The sources with a weight of 0 in every stage, other than those that are there for validation alone."""
+    unweighted = (entry for entry in sources if entry.weight == 0 and entry.totals["train"].kept.documents)
+    return [entry.name for entry in unweighted if not any(stage.weights.get(entry.name) for stage in rows.stages)]
 
 
 def _has_masks(entry: SourceEntry, splits: Sequence[Split]) -> bool:
