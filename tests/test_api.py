@@ -84,7 +84,7 @@ FLAGS = {
     "report": "-o --output --global-batch-size",
     "verify": "--retokenize --workers",
     "export": "--to -o --output --split --source --rows --drop-masks --origins",
-    "clean": "--dry-run --keep",
+    "clean": "--dry-run --keep --old-versions",
     "kubeflow": (
         "-o --output --name --job --namespace --secret --service-account --runtime --kubeflow-version "
         "--dataset-uri --download --model-uri --region --tokens --claim --storage --storage-class --read-write-many "

@@ -43,7 +43,7 @@ def test_a_run_over_http_takes_added_files(tmp_path):
         loader.load_state_dict(state, allow_changes=True)
         assert Counter(seen + read(loader)) == Counter(map(tuple, ids_of(grown.documents())))
 
-        clean(str(tmp_path / "out"))
+        clean(str(tmp_path / "out"), keep=[])
         with pytest.raises(prebake.StorageError, match=f"present one: {grown.version}\\.$"):
             prebake.open(url, cache=tmp_path / "cache", version=first)
 

@@ -91,13 +91,13 @@ def test_the_version_stays_until_it_is_gone(tmp_path, caplog):
     prepare(lender, *files_of(tmp_path, web=WEB))
     first = prepare(out, {"prepared": lender})
     prepare(lender, *files_of(tmp_path, web=WEB), seq_len=64)
-    assert cli.main(["clean", str(lender)]) == 0  # the version goes, and its shards stay
+    assert cli.main(["clean", str(lender), "--old-versions"]) == 0  # the version goes, and its shards stay
     assert rows_of(first) == rows_of(prepare(out, {"prepared": lender}))
 
     changed = prepare(lender, *files_of(tmp_path, web=BOOKS))
     assert ids_of(prepare(out, {"prepared": lender}).documents()) == gpt2_ids(WEB)
     assert f'version: "{changed.version}"' in caplog.text
-    assert cli.main(["clean", str(lender)]) == 0
+    assert cli.main(["clean", str(lender), "--old-versions"]) == 0
     with pytest.raises(StorageError, match=r"borrows from .*tokens, which no longer has shards/"):
         prebake.open(out).rows()
     with pytest.raises(DataError, match=f'(?s)has changed.*version: "{changed.version}"'):

@@ -63,7 +63,7 @@ def test_a_new_file_among_small_ones_joins_the_pass(tmp_path, begun):
     within, rest = loader.state_dict(), documents_in(loader)
     assert sorted(read + rest) == sorted(gpt2_ids(old + new))
 
-    assert main(["clean", str(tmp_path / "out")]) == 0
+    assert main(["clean", str(tmp_path / "out"), "--old-versions"]) == 0
     assert list(loaded(data, loader.state_dict())) == []
     assert documents_in(loaded(data, within)) == rest
 

@@ -142,6 +142,28 @@ def test_a_really_full_disk_and_then_more_space(tmp_path, job):
 
 
 @pytest.mark.slow
+def test_a_really_full_disk_is_cleaned_and_refuses_records_from_python(tmp_path):
+    for name in ("a", "b"):
+        write_jsonl(tmp_path / f"{name}.jsonl", sentences(50, seed=ord(name)))
+    spill = f"import prebake; prebake.prepare([{{'text': 'tide'}}], 'other', tokenizer='{GPT2}')"
+    script = f"""
+        cd "$1"; shift
+        mkdir disk; mount -t tmpfs -o size=12m tmpfs disk
+        for name in a b; do "$@" prepare $name.jsonl --tokenizer {GPT2} -o disk/out; done
+        cat /dev/zero > disk/filler || true
+        PREBAKE_CACHE=disk "$1" -c "{spill}" || true
+        "$@" clean disk/out --old-versions
+        "$@" verify disk/out
+        echo "$(ls disk/out/shards/*.safetensors | wc -l) shards left"
+    """
+    done = in_own_mounts(script, tmp_path, *PREBAKE)
+    assert done.returncode == 0, done.stderr
+    assert "StorageError: Cannot write disk" in done.stderr
+    assert "Versions removed: " in done.stdout
+    assert "1 shards left" in done.stdout
+
+
+@pytest.mark.slow
 def test_a_finished_dataset_is_used_from_a_read_only_mount(tmp_path):
     write_jsonl(tmp_path / "d.jsonl", sentences(50))
     script = f"""

@@ -102,7 +102,7 @@ def test_a_rerun_writes_nothing_and_a_change_is_noticed(tmp_path, hold):
     assert stamps() == before
     data = prebake.prepare(hold([*RECORDS[:-1], {"text": "new", "number": 0}]), tmp_path, **SMALL)
     assert texts_of(data.documents()[-2:]) == [TEXTS[-2], "new"]
-    assert main(["clean", str(tmp_path)]) == 0
+    assert main(["clean", str(tmp_path), "--old-versions"]) == 0
     assert [str(path) for path in tmp_path.glob(".prebake/records/*")] == [data.documents()[0].origin.file]
 
 

@@ -192,9 +192,9 @@ def test_clean_leaves_what_a_fresh_run_would_write_and_the_users_own(tmp_path, o
     (out / "shards/notes.txt").write_text("mine")
     lease = folder_lease(str(out))
     assert lease.take()
-    assert command("clean", out)[0] == 1
+    assert command("clean", out, "--old-versions")[0] == 1
     lease.release()
-    assert command("clean", out)[0] == 0
+    assert command("clean", out, "--old-versions")[0] == 0
     assert dataset_files(out) == {**dataset_files(tmp_path / "fresh"), "shards/notes.txt": b"mine"}
     assert ids_of(prebake.open(out).documents()) == gpt2_ids(TEXTS[:200])
 

@@ -251,7 +251,7 @@ def test_once_a_change_is_taken_the_earlier_version_can_be_cleaned_away(corpus):
     gone = corpus.files["web"]["b.jsonl"][::2]
     corpus.write("web", "b.jsonl", corpus.files["web"]["b.jsonl"][1::2])
     batches = resumed(corpus.rows("open"), batches, allow_changes=True)
-    assert run_here("clean", corpus.folder / "out").returncode == 0
+    assert run_here("clean", corpus.folder / "out", "--old-versions").returncode == 0
     rest = read(resumed(prebake.open(corpus.folder / "out").rows(), batches))
     kept = [token for token in tokens_of(seen) if not any(token in ids for ids in gone)]
     assert sorted(kept + tokens_of(rest)) == sorted(corpus.tokens("web") | corpus.tokens("math"))

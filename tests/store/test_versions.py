@@ -19,12 +19,17 @@ def test_replaced_versions_open_until_they_are_cleaned(tmp_path, capsys):
         data = prebake.prepare(write_jsonl(tmp_path / "d.jsonl", texts), out, tokenizer=GPT2, workers=1)
         versions.append(data.version)
     assert versions[-1] == prebake.open(out).version == json.loads((out / "manifest.json").read_text())["checksum"]
-    assert f"kept for 2 earlier versions; see prebake clean {out} --dry-run" in capsys.readouterr().err
+    assert f"kept for 2 earlier versions; see prebake clean {out} --old-versions --dry-run" in capsys.readouterr().err
     for version, texts in zip(versions, TEXTS, strict=True):
         opened = prebake.open(out, version=version)
         assert (opened.version, ids_of(opened.documents())) == (version, gpt2_ids(texts))
 
     before = dataset_files(out)
+    (leftover := out / "shards" / f"{'0' * 32}.safetensors").write_bytes(b"of a run that was killed")
+    assert main(["clean", str(out)]) == 0
+    assert "Unused files removed: " in capsys.readouterr().out
+    assert not leftover.exists()
+    assert dataset_files(out) == before
     assert main(["clean", str(out), "--keep", "0123456789abcdef"]) == 1
     assert main(["clean", str(out), "--keep", versions[0], "--dry-run"]) == 0
     listed = capsys.readouterr().out

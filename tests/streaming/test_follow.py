@@ -70,7 +70,7 @@ def built(tmp_path_factory):
     recipe = {**SMALL, "sources": sources, "epochs": 2}
     for number in range(2):
         prepare(load_recipe(recipe, {}), str(folder / "out"), workers=1, part=Part(number, 2))
-    clean(str(folder / "out"))
+    clean(str(folder / "out"), keep=[])
     rows = prebake.stream(recipe, folder / "cache", workers=1)
     loader = prebake.torch.Loader(rows, 8)
     for _ in zip(range(70), loader, strict=False):
@@ -266,7 +266,7 @@ def test_files_that_are_added_to_a_followed_build_do_not_strand_its_checkpoint(t
     (tmp_path / "closed").unlink()
     write_jsonl(tmp_path / "a.jsonl", sentences(300, 1))
     assert gated("-o", "out", inputs=["a.jsonl", "d.jsonl"]).wait() == 0
-    clean(str(tmp_path / "out"))
+    clean(str(tmp_path / "out"), keep=[])
     batches = prebake.Batches(prebake.follow(tmp_path / "out"), 8, drop_last=False)
     with pytest.raises(prebake.UsageError, match="allow_changes=True"):
         batches.load_state_dict(state)

@@ -1,5 +1,6 @@
 """Records from Python are copied into the output folder. All later steps, and all workers, see an ordinary file."""
 
+import errno
 import logging
 import os
 import tempfile
@@ -60,14 +61,20 @@ def _spill(records: Any, source: Source, output: str) -> str:
     # These may be readable only once, and their file's name is not known before their end.
     with explained("write", cache := machine_cache()):
         os.makedirs(cache, exist_ok=True)
-    with tempfile.TemporaryFile(dir=cache) as spool:
-        spool.writelines(memory.json_lines(records, source.limit, source.name))
+    try:
+        with tempfile.TemporaryFile(dir=cache) as spool:
+            spool.writelines(memory.json_lines(records, source.limit, source.name))
 
-        def again() -> Iterable[bytes]:
-            spool.seek(0)
-            return iter(partial(spool.read, 2**20), b"")
+            def again() -> Iterable[bytes]:
+                spool.seek(0)
+                return iter(partial(spool.read, 2**20), b"")
 
-        return _store(again, "jsonl", source, output)
+            return _store(again, "jsonl", source, output)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # any other is the user's generator's own
+            raise
+        with explained("write", cache):
+            raise
 
 
 def _store(content: Callable[[], Iterable[Chunk]], ending: str, source: Source, output: str) -> str:

@@ -67,4 +67,4 @@ def _unused(manifest: Manifest, output: str) -> str:
         return ""
     size = format_size(sum(file.size for file in unused_files(output, used_paths(output, [manifest]))))
     versions = "an earlier version" if count == 1 else f"{count:,} earlier versions"
-    return f"{size}, kept for {versions}; see prebake clean {files.display(output)} --dry-run"
+    return f"{size}, kept for {versions}; see prebake clean {files.display(output)} --old-versions --dry-run"

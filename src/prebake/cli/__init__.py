@@ -74,6 +74,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         whole = Exception.__str__(error)  # a secret would not be recognised once it is cut or escaped
         _tell(words, fit_to_show(_without_secrets_of(words, whole)))
         return 2 if isinstance(error, UsageError) else 1
+    except MemoryError:
+        _tell(words, "This machine ran out of memory.\nRun it again with more memory, or with fewer --workers.")
+        return 1
     except KeyboardInterrupt:
         _tell(words, "Interrupted. What is finished is kept: run the same command to go on.")
         return 130

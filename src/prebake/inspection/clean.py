@@ -1,7 +1,9 @@
-"""Remove earlier versions of a dataset, and the files that no kept version lists."""
+"""Remove the files that no kept version of a dataset lists, and on request its earlier versions."""
 
+import errno
+import heapq
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import msgspec
@@ -10,7 +12,7 @@ from prebake import files
 from prebake.builder.once import folder_lease
 from prebake.builder.receipts import read_receipt
 from prebake.builder.watching import forget_watch_lists
-from prebake.errors import PrebakeError
+from prebake.errors import PrebakeError, StorageError
 from prebake.files import FileInfo
 from prebake.store.manifest import read_manifest
 from prebake.store.outline import RECEIPTS, outline_path
@@ -25,29 +27,63 @@ class Unused(NamedTuple):
     files: list[FileInfo]  # with those versions' manifests
 
 
-def clean(output: str, keep: Sequence[str] = (), *, dry_run: bool = False) -> Unused:
-    """Remove what neither the present version nor those in `keep` need.
+def clean(output: str, keep: Sequence[str] | None = None, *, dry_run: bool = False) -> Unused:
+    """Remove what neither the present version nor those in `keep` need. None keeps every version.
 
     A running build is noticed and refused. Readers leave no trace, so the user must make sure that none needs them.
     """
     read_manifest(output)
+    gone = None
     with ExitStack() as held:
         if not (dry_run or files.is_remote(output)):
-            for lease in (folder_lease(output), folder_lease(output, "stream")):
-                if not lease.take():
-                    raise PrebakeError(
-                        f"A prepare or a stream is at work in {files.display(output)}.\nClean once it ends."
-                    )
-                held.callback(lease.release)
-        present = read_manifest(output)
-        used = used_paths(output, [present, *(read_version(output, version) for version in keep)])
-        used.update(map(version_path, keep))
-        used.update([outline_path(started.outline)] if (started := read_started(output)) else [])
-        versions = [version for version in earlier_versions(output) if version not in (*keep, present.checksum)]
-        unused = Unused(versions, list(unused_files(output, used)))
+            try:
+                _exclude_builders(output, held)
+            except StorageError as error:
+                if getattr(error.__cause__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                held.close()
+                gone = _make_room(output, keep)
+                _exclude_builders(output, held)
+        unused, used = _find_unused(output, keep)
         if not dry_run:
             _remove(output, unused, used)
-        return unused
+        return gone or unused
+
+
+def _exclude_builders(output: str, held: ExitStack) -> None:
+    for lease in (folder_lease(output), folder_lease(output, "stream")):
+        if not lease.take():
+            raise _at_work(output)
+        held.callback(lease.release)
+
+
+def _make_room(output: str, keep: Sequence[str] | None) -> Unused:
+    """On a full disk no lease can be written, so remove a little without one. Returns all that can go."""
+    for lease in (folder_lease(output), folder_lease(output, "stream")):
+        with suppress(StorageError):  # which means that nobody holds it
+            if not lease.is_free():
+                raise _at_work(output)
+    unused, _ = _find_unused(output, keep)
+    for version in unused.versions:
+        files.remove(files.join(output, version_path(version)))
+    for file in heapq.nlargest(2, unused.files, key=lambda file: file.size):
+        files.remove(file.url)
+    return unused
+
+
+def _at_work(output: str) -> PrebakeError:
+    return PrebakeError(f"A prepare or a stream is at work in {files.display(output)}.\nClean once it ends.")
+
+
+def _find_unused(output: str, keep: Sequence[str] | None) -> tuple[Unused, set[str]]:
+    """What can go, and the paths of what stays."""
+    present, earlier = read_manifest(output), earlier_versions(output)
+    keep = earlier if keep is None else keep
+    used = used_paths(output, [present, *(read_version(output, version) for version in keep)])
+    used.update(map(version_path, keep))
+    used.update([outline_path(started.outline)] if (started := read_started(output)) else [])
+    versions = [version for version in earlier if version not in (*keep, present.checksum)]
+    return Unused(versions, list(unused_files(output, used))), used
 
 
 def _remove(output: str, unused: Unused, used: set[str]) -> None:
