@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -136,11 +137,16 @@ class Cluster:
     def run(self, text):
         """What the pods of each job printed."""
         objects, started = by_kind(text), {}
+        ready = {name: threading.Event() for name in jobs_of(objects)}
 
         def run_after(name, job):
-            for other in job.get("dependsOn", []):
-                if other["status"] == "Complete":  # one that is only to be ready runs beside it
-                    started[other["name"]].result()
+            try:
+                for other in job.get("dependsOn", []):
+                    ready[other["name"]].wait()  # a job is ready only once its own dependencies are met
+                    if other["status"] == "Complete":
+                        started[other["name"]].result()
+            finally:
+                ready[name].set()
             return self._run_job(objects, name, job)
 
         with ThreadPoolExecutor(5) as threads:

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 import prebake
 from prebake.tokenizer.finding import read_files
+from tests.golden.test_golden import assert_contents
 from tests.support import GPT2, ROOT, SMOL, python_of, run, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -58,10 +59,8 @@ def folder(tmp_path_factory, public_data):
 
 
 @pytest.mark.parametrize("case", GOLDEN)
-def test_golden_recipes_give_the_recorded_shards(folder, case):
-    recorded = shards(ROOT / "tests/golden/recorded" / case / "dataset")
-    assert recorded
-    assert recorded.items() <= shards(folder / "new" / case).items()
+def test_golden_recipes_give_the_recorded_documents(folder, case):
+    assert_contents(prebake.open(folder / "new" / case), case)
 
 
 @pytest.mark.parametrize("case", MASKED)
