@@ -74,7 +74,7 @@ def simulated(seed, windows=10, topics=200, rows=512):
     sizes = train_sizes(UNIT, 2048, None, 1.0, count * UNIT, small_start=False)
     passes, place, read = Passes(Units(), np.full(count, UNIT), sizes, (seed, "data")), Place(), []
     while not place.epoch:
-        blocks, following, _ = passes.window(place, lambda pieces: [1] * len(pieces))
+        blocks, following, *_ = passes.window(place, lambda pieces: [1] * len(pieces))
         own = np.repeat([piece.task * topics // count for block in blocks for piece in block], rows)
         read.append(own[Permutation(len(own), seed, "data", 0, place.window)(np.arange(len(own)))])
         place = following

@@ -42,7 +42,7 @@ def indexed(
     """The entry with its index written. Its shards must have their final drop lists."""
     listing = Listing(*map(entry.index.column, Listing._fields))
     index = Index(listing, [replace(task, blocks={}) for task in entry.index.tasks], entry.shards)
-    sizes = Sizes(entry.unit_size, block_size(rows.seq_len, rows.shuffle_window), 0, 0)
+    sizes = Sizes(entry.unit_size, block_size(rows.seq_len, rows.shuffle_window, rows.packing), 0, 0)
     totals = {}
     try:
         for split in SPLITS:

@@ -22,7 +22,7 @@ def building_order(plan: Plan) -> list[int]:
         train, validation = (listing.sizes * (listing.splits & bit > 0) for bit in SPLIT_BITS.values())
         if name in shares:
             key = (rows.seed, name) if rows.shuffle else None
-            order = first_pass(train, block := block_size(rows.seq_len, rows.shuffle_window), key)
+            order = first_pass(train, block := block_size(rows.seq_len, rows.shuffle_window, rows.packing), key)
             # A block is needed whole, as soon as its first task is.
             begins = np.diff(np.searchsorted(block_edges(train, block), order, "right"), prepend=-1) != 0
             before = np.maximum.accumulate((np.cumsum(train[order]) - train[order]) * begins)

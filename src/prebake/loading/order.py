@@ -215,7 +215,9 @@ class Order:
         """How a source with this `share` of the reading is read, among sources of so many `stored` bytes."""
         settings, sizes = self.settings, validation_sizes(source.unit_size)
         if self.split == "train":
-            sizes = train_sizes(sizes.unit, settings.seq_len, settings.shuffle_window, share, stored, self.small_start)
+            sizes = train_sizes(
+                sizes.unit, settings.seq_len, settings.shuffle_window, share, stored, self.small_start, settings.packing
+            )
         sampled = self.split == "validation" and source.growing and not settings.shuffle
         return Reading(source, self.split, settings, sizes, sampled=sampled)
 

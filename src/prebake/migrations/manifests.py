@@ -60,7 +60,7 @@ def blocks_of(shards: Sequence[Shard], split: Split, seq_len: int) -> Iterator[l
 
 
 def _with_index(source: _Source, rows: RowSettings) -> SourceEntry:
-    shards, least = source.shards, block_size(rows.seq_len, rows.shuffle_window)
+    shards, least = source.shards, block_size(rows.seq_len, rows.shuffle_window, rows.packing)
     blocks = list(blocks_of(shards, "train", rows.seq_len))
     layout = 1, "train", rows.seq_len, rows.packing, rows.stride or rows.seq_len, rows.attend_across
     pages = source.layouts.get(identity.key_of(layout, rows.overlong))

@@ -17,12 +17,14 @@ def shares_of(stored: Mapping[str, int], mixes: Sequence[Weights]) -> dict[str, 
     return shares
 
 
-def train_sizes(unit: int, seq_len: int, window: int | None, share: float, stored: int, small_start: bool) -> Sizes:
+def train_sizes(
+    unit: int, seq_len: int, window: int | None, share: float, stored: int, small_start: bool, packing: str = "best_fit"
+) -> Sizes:
     """The sources share the `window`, unless it covers all their `stored` bytes."""
     whole = window or DEFAULT_WINDOW
     own = whole if stored <= whole else max(1, int(whole * share))
     first = max(unit, int(FIRST_WINDOW_UNITS * unit * share)) if small_start else own
-    return Sizes(unit, block_size(seq_len, window), own, first)
+    return Sizes(unit, block_size(seq_len, window, packing), own, first)
 
 
 def validation_sizes(unit: int) -> Sizes:

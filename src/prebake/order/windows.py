@@ -25,6 +25,7 @@ FIRST_WINDOW_UNITS = 8  # of a stream, so that it starts at once; each window is
 VALIDATION_WINDOW_UNITS = 32
 BLOCK_ROWS = 256  # fewer would leave more padding
 _TOKEN_SIZE = 4  # bytes of input, roughly
+_USUAL_ROW = 2048
 _OPEN_TASKS = 16
 
 
@@ -77,7 +78,9 @@ class Tasks(Protocol):
         """About how many bytes of records each task holds."""
 
 
-def block_size(seq_len: int, window: int | None) -> int:
+def block_size(seq_len: int, window: int | None, packing: str = "best_fit") -> int:
+    """Large blocks pack well and mix badly, so they grow with the rows only where those are packed."""
+    seq_len = min(seq_len, _USUAL_ROW) if packing == "none" else seq_len
     return min(BLOCK_ROWS * _TOKEN_SIZE * seq_len, window or DEFAULT_WINDOW)
 
 

@@ -187,7 +187,9 @@ class FollowedSource(GrowingSource):
         rows = self.recipe.rows
         key = (rows.seed, self.name) if rows.shuffle else None
         stored = stored_sizes(self, "train")
-        return np.append(first_pass(stored, block_size(rows.seq_len, rows.shuffle_window), key), np.where(stored == 0))
+        return np.append(
+            first_pass(stored, block_size(rows.seq_len, rows.shuffle_window, rows.packing), key), np.where(stored == 0)
+        )
 
     def _look_up(self, pieces: Sequence[Piece]) -> dict[Piece, Receipt | None]:
         with ThreadPoolExecutor(_REQUESTS) as threads:
