@@ -1,6 +1,5 @@
 """Records from Python are copied into the output folder. All later steps, and all workers, see an ordinary file."""
 
-import errno
 import logging
 import os
 import tempfile
@@ -16,7 +15,7 @@ from prebake.builder.once import folder_lease
 from prebake.builder.output import reserve
 from prebake.errors import DataError, UsageError, suggestion
 from prebake.files import Chunk
-from prebake.files.local import explained
+from prebake.files.local import explained, is_out_of_space
 from prebake.readers import memory
 from prebake.recipe.schema import Source
 from prebake.runtime.rank import is_first_rank
@@ -71,7 +70,7 @@ def _spill(records: Any, source: Source, output: str) -> str:
 
             return _store(again, "jsonl", source, output)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # any other is the user's generator's own
+        if not is_out_of_space(error):  # any other is the user's generator's own
             raise
         with explained("write", cache):
             raise

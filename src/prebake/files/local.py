@@ -34,6 +34,10 @@ def explained(action: str, path: str) -> Iterator[None]:
         raise StorageError(f"Cannot {action} {display(path)}: {error.strerror or error}.\n{way_out}") from error
 
 
+def is_out_of_space(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 class LocalFiles:
     def stat(self, url: str) -> FileInfo:
         with explained("read", url):

@@ -1,6 +1,5 @@
 """Remove the files that no kept version of a dataset lists, and on request its earlier versions."""
 
-import errno
 import heapq
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -14,6 +13,7 @@ from prebake.builder.receipts import read_receipt
 from prebake.builder.watching import forget_watch_lists
 from prebake.errors import PrebakeError, StorageError
 from prebake.files import FileInfo
+from prebake.files.local import is_out_of_space
 from prebake.store.manifest import read_manifest
 from prebake.store.outline import RECEIPTS, outline_path
 from prebake.store.unfinished import read_started
@@ -39,7 +39,7 @@ def clean(output: str, keep: Sequence[str] | None = None, *, dry_run: bool = Fal
             try:
                 _exclude_builders(output, held)
             except StorageError as error:
-                if getattr(error.__cause__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+                if not is_out_of_space(error.__cause__):
                     raise
                 held.close()
                 gone = _make_room(output, keep)

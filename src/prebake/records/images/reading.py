@@ -110,13 +110,12 @@ class UnitImages:
         url = _followed(path, beside)
         # The hub's cache keeps each file as a link into one folder, so the data file's own link counts too.
         folders = [beside] if files.is_remote(base) else [beside, os.path.dirname(os.path.realpath(base))]
-        stays = any(_lies_in(url, folder) for folder in folders)
-        if named and (stays or not _lies_in(url, named)):
-            url = _followed(path, named)
-            stays = any(_lies_in(url, folder) for folder in (named, *folders))
-        elif named:
-            stays = True
-        if not stays:
+        if named:
+            # Paths start in image_folder, but for one that leads into it from outside the data's folder.
+            if _lies_in(url, *folders) or not _lies_in(url, named):
+                url = _followed(path, named)
+            folders.append(named)
+        if not _lies_in(url, *folders):
             # Records could otherwise have any picture on this machine copied into the dataset.
             raise UnusableImage(
                 f"as {files.display_value(path)} lies outside the data's folder, or is a link that leads out of it",
@@ -167,10 +166,13 @@ def _followed(path: str, folder: str) -> str:
     return files.join(folder, quote(path) if is_web(folder) else path)
 
 
-def _lies_in(url: str, folder: str) -> bool:
-    if files.is_remote(url) or files.is_remote(folder):
-        return url.startswith(files.join(files.without_query(folder), "")) and "/../" not in unquote(url)
-    return os.path.realpath(url).startswith(os.path.join(os.path.realpath(folder), ""))
+def _lies_in(url: str, *folders: str) -> bool:
+    """Whether it lies in any of these folders, once links are followed."""
+    if files.is_remote(url):
+        roots = (files.join(files.without_query(folder), "") for folder in folders)
+        return url.startswith(tuple(roots)) and "/../" not in unquote(url)
+    roots = (os.path.join(os.path.realpath(folder), "") for folder in folders if not files.is_remote(folder))
+    return os.path.realpath(url).startswith(tuple(roots))
 
 
 def _missing() -> UnusableImage:
