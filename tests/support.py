@@ -96,6 +96,13 @@ def kill_marked(mark):
             process.kill()
 
 
+def expect_marked_to_end(mark):
+    try:
+        wait_until(lambda: not processes_marked(mark), 10)
+    finally:
+        kill_marked(mark)
+
+
 def processes_marked(mark):
     """The live processes that inherited PREBAKE_TEST_MARK=mark, whoever their parent is by now."""
     found = []

@@ -13,10 +13,9 @@ import prebake
 from tests.support import (
     GPT2,
     ROOT,
+    expect_marked_to_end,
     gpt2_ids,
     ids_of,
-    kill_marked,
-    processes_marked,
     sentences,
     wait_until,
     write_jsonl,
@@ -100,10 +99,7 @@ def result_of(process):
 @pytest.fixture
 def cluster(tmp_path):
     yield Cluster(tmp_path)
-    try:
-        wait_until(lambda: not processes_marked(tmp_path), 10)
-    finally:
-        kill_marked(tmp_path)
+    expect_marked_to_end(tmp_path)
 
 
 def test_every_machine_builds_and_no_record_is_tokenized_twice(cluster):

@@ -13,7 +13,14 @@ from prebake.builder import once
 from prebake.builder.failure import Failure
 from prebake.store.manifest import NewerFormat
 from tests.services.seaweed import free_ports
-from tests.support import GPT2, gpt2_ids, kill_marked, processes_marked, sentences, wait_until, write_jsonl
+from tests.support import (
+    GPT2,
+    expect_marked_to_end,
+    gpt2_ids,
+    sentences,
+    wait_until,
+    write_jsonl,
+)
 
 TEXTS = sentences(1500)
 
@@ -93,10 +100,7 @@ class Job:
 @pytest.fixture
 def job(tmp_path):
     yield Job(tmp_path)
-    try:
-        wait_until(lambda: not processes_marked(tmp_path), 10)
-    finally:
-        kill_marked(tmp_path)
+    expect_marked_to_end(tmp_path)
 
 
 def tokens():
