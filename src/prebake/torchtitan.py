@@ -41,9 +41,8 @@ class DataLoader(_Base):  # type: ignore[misc]
         """Whether a checkpoint may resume on other weights, sources, records or row settings."""
 
         def __post_init__(self) -> None:
-            if not (
-                self.rows is None or callable(self.rows)
-            ):  # torchtitan parses and logs whatever else a config holds
+            # torchtitan parses and logs whatever else a config holds.
+            if not (self.rows is None or callable(self.rows)):
                 raise UsageError("rows must be a function that returns rows.\nWrite rows=lambda: data.rows(...).")
 
     def __init__(

@@ -19,6 +19,7 @@ from prebake.readers import Unit
 from prebake.readers.delimited import Delimited
 from prebake.readers.unit import Parsed
 from prebake.recipe.schema import Source
+from prebake.recipe.where import COLUMN_TYPES
 from prebake.records.columns import Record, fold, optional, quoted_names, spellings
 from prebake.store.columns import Column
 from prebake.store.outline import BuiltUnit, FirstValue
@@ -26,7 +27,6 @@ from prebake.store.outline import BuiltUnit, FirstValue
 ABSENT: Any = ...  # the value of a column that a record lacks; None is that of one which it leaves empty
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")  # 007 is a code, not a number
 _WORDS = {"true": True, "false": False, **dict.fromkeys(("", "na", "n/a", "nan", "null", "none"))}
-_TYPES: dict[type, str] = {bool: "boolean", int: "number", float: "number", str: "string"}
 _EXACT = 2**53  # a float64 holds every whole number below it
 
 
@@ -104,9 +104,9 @@ class KeptColumns:
         if any(self._in_cells) and not as_text:
             in_cells = (self._in_cells[self._parsed.sections[index]] for index in self._indices)
             values = [_from_cell(v) if cell and type(v) is str else v for v, cell in zip(values, in_cells, strict=True)]
-        if not (types := set(map(type, values))) <= {*_TYPES, type(None)}:
+        if not (types := set(map(type, values))) <= {*COLUMN_TYPES, type(None)}:
             types = set(map(type, values := list(map(_plain, values))))
-        kinds = {_TYPES.get(kind, "other") for kind in types - {type(None)}}
+        kinds = {COLUMN_TYPES.get(kind, "other") for kind in types - {type(None)}}
         if len(kinds) > 1 or "other" in kinds:
             values = self._of_one_type(name, values)
         first = next((number for number, value in enumerate(values) if _type_of(value)), None)
@@ -171,12 +171,12 @@ def _plain(value: Any) -> Any:
         return str(value)
     if isinstance(value, decimal.Decimal):
         return float(value)
-    return next((kind(value) for kind in _TYPES if isinstance(value, kind)), value)
+    return next((kind(value) for kind in COLUMN_TYPES if isinstance(value, kind)), value)
 
 
 def _type_of(value: Any) -> str | None:
     """None for a missing value, which an empty string and NaN are too."""
-    kind = None if value is None else _TYPES.get(type(value), "other")
+    kind = None if value is None else COLUMN_TYPES.get(type(value), "other")
     return None if kind != "other" and (value == "" or value != value) else kind
 
 

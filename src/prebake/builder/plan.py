@@ -30,6 +30,7 @@ from prebake.readers.converted import partial_split_warnings
 from prebake.readers.names import base_name
 from prebake.recipe.held_out import RULES, read_alike, reads_validation_paths
 from prebake.recipe.schema import Recipe, Source, refuse_mixed
+from prebake.recipe.where import OWN_COLUMNS
 from prebake.records import columns
 from prebake.records.kinds import kind_of
 from prebake.records.recognition import describe, needed_columns, recognise
@@ -157,7 +158,7 @@ def make_plan(inputs: Inputs) -> Plan:
         if source.prepared:  # it has no tasks
             recognised.append(source)
             continue
-        if always := next((name for name in source.keep if name in ("tokens", "trained_tokens")), None):
+        if always := next((name for name in source.keep if name in OWN_COLUMNS), None):
             raise UsageError(
                 f'Source "{source.name}" keeps "{always}", which is always there as a count of prebake\'s own.\n'
                 "Take it out of keep. To keep a column of that name, give it another in a transform."

@@ -20,6 +20,7 @@ from prebake.builder.plan import BuildSettings, columns_to_read
 from prebake.builder.receipts import Receipts
 from prebake.builder.rejects import Rejected
 from prebake.builder.watching import watch_for_transform, watched_companion, write_watch_list
+from prebake.dedupe.disk_sort import computed
 from prebake.dedupe.held_out import held_out_hashes, without_copies
 from prebake.documents import HASH, RECORD
 from prebake.errors import BadRecord, StorageError
@@ -36,7 +37,7 @@ from prebake.store.folder import SIGNATURES, Folder
 from prebake.store.images import is_whole
 from prebake.store.outline import BuiltUnit
 from prebake.store.shard import Shard, companion_path, serialize_shard
-from prebake.store.tensors import serialize
+from prebake.store.tensors import Serialized, serialize
 
 if TYPE_CHECKING:
     from prebake.records.encoder import Encoder
@@ -171,12 +172,10 @@ class UnitBuilder:
             documents, train_documents, *_ = self.encode(task.source, unit)
             return documents.columns[HASH][train_documents:]
 
-        path = f"{SIGNATURES}/held-out-{self.settings.task_key(task)}"
-        with suppress(FileNotFoundError, StorageError):
-            return self.folder.open_path(path).read(HASH)
-        hashes = np.concatenate([np.zeros(0, np.int64), *map(of_unit, self.read_units(task))])
-        serialize({HASH: hashes}, {}).write(self.folder.url, path, replace=True)
-        return hashes
+        def hashes() -> Serialized:
+            return serialize({HASH: np.concatenate([np.zeros(0, np.int64), *map(of_unit, self.read_units(task))])}, {})
+
+        return computed(self.folder, f"{SIGNATURES}/held-out-{self.settings.task_key(task)}", hashes).read(HASH)
 
     def reuse(self, source: int, unit: Unit) -> BuiltUnit:
         """The unit as it is stored. Raises FileNotFoundError if it has no companion, and StorageError for damage."""

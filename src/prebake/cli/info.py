@@ -98,7 +98,7 @@ def _aligned(cells: list[list[str]]) -> list[str]:
 
 
 def _remarks(info: dict[str, Any]) -> list[str]:
-    from prebake.loading.selection import COUNTS, REASONS
+    from prebake.loading.selection import LEFT_OUT
     from prebake.messages import STATISTICS, by_reason
 
     lines = []
@@ -111,7 +111,7 @@ def _remarks(info: dict[str, Any]) -> list[str]:
             way: source[f"{way}_documents"] for way in ("split", "cut", "dropped") if source[f"{way}_documents"]
         }
         notes = {code: count for code, count in source["notes"].items() if code not in STATISTICS}
-        left_out = {reason: source[key] for key, reason in zip(COUNTS[3:], REASONS[1:], strict=True) if key in source}
+        left_out = {reason: source[key] for key, reason in LEFT_OUT.items() if key in source}
         told = {"skipped": source["skips"], "noted": notes, "left out": left_out, "too long for its row": too_long}
         for title, counts in told.items():
             if counts:

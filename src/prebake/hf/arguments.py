@@ -32,7 +32,7 @@ _ACCELERATOR = {
 
 
 def fit_arguments(args: Any, data: Rows) -> Rows:
-    """Correct `args` in place, and give the order that they ask for."""
+    """Correct `args` in place, and give the rows that they ask for."""
     wanted = dict(_ARGUMENTS)
     if data.tokenizer.has_images and not args.dataloader_num_workers:  # only workers decode while the model runs
         wanted["dataloader_num_workers"] = (min(2, decoding_threads()), "")

@@ -91,7 +91,7 @@ def _check_kind(data: Rows, args: TrainingArguments) -> None:
 
 
 def _in_whole_steps(data: Rows, args: TrainingArguments) -> Rows:
-    """The order with a length of whole steps, since TRL gathers a value for each example from all ranks."""
+    """The rows with a length of whole steps, since TRL gathers a value for each example from all ranks."""
     length, step = data.length or 0, step_rows_of(args)
     if not length % step:
         return data

@@ -28,7 +28,7 @@ class Length:
         return 1 if self._stated else float(args.num_train_epochs)
 
     def last_row(self, data: Rows, args: Any) -> int | None:
-        """Where a run on this order ends, which may have taken changes. None if `max_steps` alone decides."""
+        """Where a run on these rows ends, which may have taken changes. None if `max_steps` alone decides."""
         if self._num_rows:
             return self._num_rows
         if args.max_steps > 0 and not self._stated:

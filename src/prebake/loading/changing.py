@@ -147,9 +147,9 @@ def _set_aside(reading: Reading, before: Selection, progress: Progress) -> tuple
 
 
 def _as_earlier(reading: Reading, selection: Selection, epoch: int, progress: Progress) -> list[SourceState]:
-    return [replace(source_state(reading), selection=selection, epoch=epoch, progress=progress.encode())] * bool(
-        progress
-    )
+    if not progress:
+        return []
+    return [replace(source_state(reading), selection=selection, epoch=epoch, progress=progress.encode())]
 
 
 def _carried(order: Order, source: Source, state: SourceState, reread: bool) -> list[SourceState]:

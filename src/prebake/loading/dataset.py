@@ -107,11 +107,8 @@ class Dataset:
             [s.entry for s in {s.base: s for s in chosen.read()}.values() if isinstance(s, StoredSource)],
         )
         order = Order(self._stored.data, chosen.read(), chosen.weights, "train", chosen.settings)
-        order = (
-            order
-            if split == "train"
-            else order.held_out(chosen.settings.num_rows if "num_rows" in row_settings else None)
-        )
+        if split != "train":
+            order = order.held_out(chosen.settings.num_rows if "num_rows" in row_settings else None)
         order.refuse_empty()
         _warn_of_thrashing(order)
         return Rows(order, row_settings)

@@ -14,7 +14,7 @@ from prebake.errors import UsageError
 from prebake.identity import stated
 from prebake.loading.order import Order, judged_kind
 from prebake.loading.reader import count_tokens
-from prebake.loading.selection import COUNTS, Selection, can_be_scanned
+from prebake.loading.selection import COUNTS, LEFT_OUT, Selection, can_be_scanned
 from prebake.loading.sources import Source, StoredSource
 from prebake.loading.warnings import SourceFacts, row_warnings, show_once, source_warnings
 from prebake.order.balance import dealt, imbalance
@@ -32,7 +32,6 @@ _KEPT = ("documents", "tokens", "trained_tokens")
 _LENGTHS = ("rows", "steps", "trainer_steps", "leftover_rows")
 _WALKED_TASKS = 10**5
 _CUTS = ("cut_documents", "cut_tokens", "dropped_documents", "dropped_tokens", "lost_trained_tokens", "split_documents")
-_LEFT_OUT = COUNTS[3:]
 _SHOWN_ENTRIES = 100  # of exclude
 _SHARING = ("shared_tokens", "shareable_tokens")
 _BALANCED_STEPS = 64  # from which the imbalance is estimated
@@ -156,7 +155,7 @@ def count_pass(packed: Counter[str], kept: Counts) -> dict[str, int]:
     """The counts of one pass, from those of its packing and of its documents. Those of several sources add up."""
     counts = {**asdict(kept), **{name: packed[name] for name in ("rows", "judged_rows", *_CUTS)}}
     counts |= {f"row_{name}": packed[name] for name in ("tokens", "trained_tokens", "documents")}
-    counts |= {name: packed[f"kept_{name}"] for name in _LEFT_OUT}
+    counts |= {name: packed[f"kept_{name}"] for name in LEFT_OUT}
     counts["row_unique_tokens"] = Packed.amounts(packed)[1]
     counts["row_unfolded_tokens"] = packed["tokens"] + packed["shared_tokens"]
     return counts | {name: packed[name] for name in (*_IMAGES, *_SHARING, "equal_pairs") if packed[name]}
@@ -247,7 +246,7 @@ def describe_pass(passes: Iterable[Mapping[str, int]], seq_len: int) -> dict[str
         **{name: counts[name] for name in ("documents", "tokens", "trained_tokens", "rows")},
         "padding": 1 - counts["row_tokens"] / (counts["rows"] * seq_len) if padded else 0.0,
         **{name: counts[name] for name in _CUTS},
-        **{name: counts[name] for name in (*_IMAGES, *_LEFT_OUT, "shared_tokens") if counts[name]},
+        **{name: counts[name] for name in (*_IMAGES, *LEFT_OUT, "shared_tokens") if counts[name]},
         **(
             {"shareable_tokens": saved}
             if is_worth_sharing(saved := counts["shareable_tokens"], counts["row_tokens"])

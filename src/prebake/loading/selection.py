@@ -25,8 +25,9 @@ from prebake.store.folder import Folder
 from prebake.store.shard import Shard, ShardReader
 
 FAILED, MISSING, EXCLUDED = "fails where", "lacks a value that where needs", "excluded"
-REASONS = ("", FAILED, MISSING, EXCLUDED)  # by their numbers in `Sifted.reasons`
-COUNTS = ("documents", "tokens", "trained_tokens", "filtered_documents", "missing_documents", "excluded_documents")
+LEFT_OUT = {"filtered_documents": FAILED, "missing_documents": MISSING, "excluded_documents": EXCLUDED}  # by count
+REASONS = ("", *LEFT_OUT.values())  # by their numbers in `Sifted.reasons`
+COUNTS = ("documents", *OWN_COLUMNS, *LEFT_OUT)
 _MOST_SCANNED = 20_000  # tasks whose columns are all read for exact counts, which takes some seconds
 _KEPT_UNITS = 4096
 

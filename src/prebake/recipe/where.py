@@ -13,13 +13,13 @@ import numpy as np
 from prebake.errors import UsageError, suggestion
 
 OWN_COLUMNS = ("tokens", "trained_tokens")  # every document has these
+COLUMN_TYPES: dict[type, str] = {bool: "boolean", int: "number", float: "number", str: "string"}
 
 _PARTS = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`[^`]*`|[&|]|\s|.""", re.DOTALL)
 _ORDERING = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
 _COMPARING = {ast.Eq: operator.eq, ast.NotEq: operator.ne, **_ORDERING}
 _CALCULATING = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _IS_MISSING = {"isna": True, "isnull": True, "notna": False, "notnull": False}
-_TYPES = {bool: "boolean", int: "number", float: "number", str: "string"}
 _ALLOWED = "A test has comparisons, in, and, or, not, and column.isna()"
 _UNKNOWN = 0.5  # between false and true, so that `and` is the least of its sides and `or` the greatest
 
@@ -88,8 +88,8 @@ class Where:
 
     def _value(self, node: ast.expr) -> Values:
         match node:
-            case ast.Constant(value) if type(value) in _TYPES:
-                return Values(_TYPES[type(value)], value if isinstance(value, str) else np.float64(value))  # type: ignore[arg-type]
+            case ast.Constant(value) if type(value) in COLUMN_TYPES:
+                return Values(COLUMN_TYPES[type(value)], value if isinstance(value, str) else np.float64(value))  # type: ignore[arg-type]
             case ast.Name() | ast.Attribute():
                 self.names.setdefault(name := self._name(node), node)
                 return Values(None, np.float64(0), True) if self.columns is None else self.columns[name]

@@ -48,6 +48,7 @@ LATER_CHAT_COLUMNS = (
     *("systeminstruction", "system_instruction", "instructions", "toolconfig", "metadata", "train_turns"),
     *("chat_template_kwargs", *VARIABLES),
 )
+CONTENT_KEYS = ("content", "value", "text", "parts")  # where a message may hold what it says
 _ITEMS = ("function_call", "function_call_output", "reasoning")  # in OpenAI's Responses API, messages without a role
 
 

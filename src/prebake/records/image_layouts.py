@@ -19,7 +19,6 @@ Reference = str | bytes  # a path, an address or base64 text, or the bytes of a 
 _TAG = "<image>"  # how LLaVA's and LLaMA-Factory's files mark an image's place
 _PART_TYPES = ("image", "image_url", "input_image")
 _GEMINI_PARTS = ("inline_data", "inlinedata", "file_data", "filedata")
-_CONTENT_KEYS = ("content", "value", "text", "parts")
 _HOLDERS: tuple[str, ...] = ("bytes", "data", "base64", "image", "image_url", "url", "path", "source", *_GEMINI_PARTS)
 _HOLDERS += ("fileuri", "file_uri", "s3location", "uri", "value")  # Vertex, Bedrock and LLaMA-Factory
 BASE64_STARTS = ("data:", "/9j/", "iVBORw0K", "R0lGOD", "UklGR")  # the last four are JPEG, PNG, GIF and WebP
@@ -154,7 +153,9 @@ def _put_first(message: Record, count: int) -> None:
 
 def _content_key(message: Record) -> str:
     spelled = columns.spellings(message)
-    return next((spelled[key] for key in _CONTENT_KEYS if message.get(spelled.get(key, "")) is not None), "content")
+    return next(
+        (spelled[key] for key in columns.CONTENT_KEYS if message.get(spelled.get(key, "")) is not None), "content"
+    )
 
 
 def _is_question(entry: Any) -> bool:

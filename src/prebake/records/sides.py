@@ -9,11 +9,10 @@ from typing import Any
 
 from prebake.errors import BadRecord
 from prebake.records.column_layouts import RANKINGS
-from prebake.records.columns import ROLES, as_list, fold, holds_messages, is_blank, optional, verdict_of
+from prebake.records.columns import CONTENT_KEYS, ROLES, as_list, fold, holds_messages, is_blank, optional, verdict_of
 
 Messages = list[Any]
 
-_CONTENT_KEYS = ("content", "value", "text", "parts")
 _OPENING = "\n\nAssistant:"  # of a reply in a transcript such as those of hh-rlhf
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
@@ -86,11 +85,11 @@ def is_empty(value: Any) -> bool:
 def has_question(prompt: Messages) -> bool:
     """Whether the user has a turn in this prompt, and says something in the last one."""
     question: Any = next((message for message in reversed(prompt) if role_of(message) == "user"), {})
-    return any(not is_empty(optional(question, key)) for key in _CONTENT_KEYS)
+    return any(not is_empty(optional(question, key)) for key in CONTENT_KEYS)
 
 
 def _content(message: Any) -> Any:
-    return next((value for key in _CONTENT_KEYS if (value := optional(message, key)) is not None), None)
+    return next((value for key in CONTENT_KEYS if (value := optional(message, key)) is not None), None)
 
 
 def at_last_question(chat: Messages) -> tuple[Messages, Messages]:

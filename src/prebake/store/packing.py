@@ -89,9 +89,8 @@ class Packer(NamedTuple):
         # A token has no label where nothing that it may attend to comes before it, or where an earlier row trained it.
         unlabelled = np.maximum(overlap, opens_row if settings.attend_across else 1)
         trained = block.trained(document, start + unlabelled, start + length)
-        cost = cost_of(length, depth) + block.image_tokens(
-            document, start, length
-        )  # the vision tower works on them too
+        # The vision tower works on the tokens of images too.
+        cost = cost_of(length, depth) + block.image_tokens(document, start, length)
         firsts = np.flatnonzero(opens_row)
         sums = [np.bincount(row, each, len(firsts)).astype(np.int64) for each in (None, length, trained, cost)]
         segments = np.stack((block.shard[document], block.start[document] + start, length, unlabelled, depth), axis=1)

@@ -154,10 +154,9 @@ class TensorFile:
                         sound = crc32(data, starts[first]) == ends[last]
                 except OSError:
                     pass  # the second try explains it
-                kept = (
-                    at,
-                    (data := data if sound else self._read_by_chunks(at, min(last * PAGE, self.size - data_start))),
-                )
+                if not sound:
+                    data = self._read_by_chunks(at, min(last * PAGE, self.size - data_start))
+                kept = at, data
             return data[start - at : stop - at]
 
         return read

@@ -15,7 +15,7 @@ from prebake.inspection.report.passages import shortened
 from prebake.inspection.report.sample import take_samples
 from prebake.inspection.report.spreads import spreads
 from prebake.loading.info import count_examples
-from prebake.loading.selection import COUNTS, REASONS
+from prebake.loading.selection import LEFT_OUT
 from prebake.loading.sources import Source
 from prebake.loading.stored import StoredDataset
 
@@ -62,7 +62,7 @@ def gather(
         "warnings": info["warnings"],
         "sources": sources,
         "mixed": [{**info["sources"][part.name], **_place_of(part, sources)} for part in chosen.sources],
-        "reasons": dict(zip(COUNTS[3:], REASONS[1:], strict=True)),
+        "reasons": LEFT_OUT,
         "by_length": by_length,
         "dropped": [
             shortened(pair) for pair in islice(dropped_with_matches(data, manifest.sources, each_reason=2), 12)
