@@ -315,8 +315,9 @@ def test_by_and_repeat_may_change_together_in_the_second_pass(web, before, after
     assert counts == {token: passes[r["meta"]["language"]] for r in web.records for token in r["input_ids"]}
 
 
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("seed", range(8))
-def test_through_edits_of_columns_and_changes_of_filters_each_wanted_token_comes_once(web, seed):
+def test_through_edits_of_columns_and_changes_of_filters_each_wanted_token_comes_once(web, seed, way):
     rng, seen, batches = random.Random(seed), [], None
     for steps in (6, 2, 1, None):
         for record in rng.sample(web.records, 40):
@@ -325,7 +326,8 @@ def test_through_edits_of_columns_and_changes_of_filters_each_wanted_token_comes
             web.records.pop(rng.randrange(len(web.records)))
         web.write()
         least = rng.choice([0, 1, 1, 2])
-        rows = web.rows("open", where=f"score >= {least}" if least else None, by=rng.choice([None, "meta.language"]))
+        by = rng.choice([None, "meta.language"])
+        rows = web.rows(way, where=f"score >= {least}" if least else None, by=by if way == "open" else None)
         batches = batches_of(rows) if batches is None else resumed(rows, batches, allow_changes=True)
         seen += (some := tokens_of(read(batches, steps)))
         assert set(some) <= (wanted := set(web.tokens(scored(least))))
@@ -340,3 +342,25 @@ def test_one_value_may_repeat_more_after_a_filter_was_loosened(web):
     rows = web.rows("open", epochs=2, by="meta.language", repeat={"web/de": 2})
     counts = Counter(tokens_of(seen + read(resumed(rows, batches, allow_changes=True))))
     assert counts == {token: 2 + (r["meta"]["language"] == "de") for r in web.records for token in r["input_ids"]}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_edit_that_keeps_the_size_of_the_file_is_a_change_too(web, way):
+    batches = batches_of(web.rows(way, where="score >= 2", shuffle=False))
+    seen = tokens_of(read(batches, 8))
+    [*_, record] = (one for one in web.records[:10] if one["score"] is not None and one["score"] < 2)
+    record["score"] = 4.5
+    web.write()
+    rows = web.rows(way, where="score >= 2", shuffle=False)
+    with pytest.raises(prebake.UsageError, match="allow_changes"):
+        resumed(rows, batches)
+    assert sorted(seen + tokens_of(read(resumed(rows, batches, allow_changes=True)))) == web.tokens(scored(2))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_same_records_in_another_folder_are_no_change(web, way, tmp_path_factory):
+    batches = batches_of(web.rows(way, where="score >= 2"))
+    seen = tokens_of(read(batches, 8))
+    elsewhere = Web(tmp_path_factory.mktemp("elsewhere"), web.tokenizer)
+    rest = tokens_of(read(resumed(elsewhere.rows(way, where="score >= 2"), batches)))
+    assert sorted(seen + rest) == web.tokens(scored(2))

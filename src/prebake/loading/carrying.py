@@ -96,8 +96,11 @@ def same_tasks(old: Source, new: Source) -> Ints:
     return matching(old.column(name), new.column(name))
 
 
-def edited_tasks(progress: Progress, old: Source, new: Source) -> Iterator[int]:
-    """The tasks that were read from, and hold other documents under the same key: an edit may keep a file's size."""
+def edited_tasks(progress: Progress, old: Source, new: Source, columns: Collection[str] = ()) -> Iterator[int]:
+    """The tasks that were read from, and hold other documents under the same key: an edit may keep a file's size.
+
+    Other values in these kept `columns` count too.
+    """
     if old.fingerprint.content and new.fingerprint.content:
         return
     places, kept = same_tasks(old, new), old.found if isinstance(old, EarlierSource) else old
@@ -109,7 +112,8 @@ def edited_tasks(progress: Progress, old: Source, new: Source) -> Iterator[int]:
             continue
         with suppress(Gone):
             piece = Piece(task) if progress.finished[task] else covering(kept, task, progress.spans[task])
-            if _contents(kept, piece) != _contents(new, piece._replace(task=place)):
+            other = piece._replace(task=place)
+            if _contents(kept, piece) != _contents(new, other) or not _same_values(kept, piece, new, other, columns):
                 yield task
 
 
@@ -119,28 +123,36 @@ def _is_restamped(old: Source, task: int, new: Source, place: int) -> bool:
     return old.test_sets == new.test_sets and old.outline.receipts[task] != new.outline.receipts[place]
 
 
-def revalued_tasks(old: Source, new: Source, state: SourceState) -> list[int]:
+def revalued_tasks(old: Source, new: Source, state: SourceState, progress: Progress) -> list[int]:
     """The `old` tasks in which the columns that a state chose by are not known to be as in the `new` version.
 
-    Only two finished versions can be compared.
+    Two finished versions are compared whole. Otherwise the files tell, and the tasks that the `progress` has begun.
     """
-    found, names = old.found if isinstance(old, EarlierSource) else None, state.selection.columns
-    if not (names and found and found.version == state.version and found.totals and can_be_scanned(new)):
+    if not (isinstance(old, EarlierSource) and (names := state.selection.columns)):
         return []
-
-    def is_alike(ours: Unit | None, theirs: Unit | None) -> bool:
-        if not (ours and theirs) or ours.shard.columns == theirs.shard.columns:
-            return True
-        one, other = (read_columns(new.folder, unit.shard) for unit in (ours, theirs))
-        return all(name in one and name in other and one[name].equals(other[name]) for name in names)
-
+    if not (old.found and old.found.version == state.version and old.found.totals and can_be_scanned(new)):
+        doubtful = (same_tasks(old, new) == NO_TASK) | (old.by_key == NO_TASK)
+        edited = list(edited_tasks(progress, old, new, names))
+        return np.flatnonzero(doubtful | _in_same_files(old.column("keys"), edited)).tolist()
     if (key := ("revalued", state.version, names)) not in new.shared:
         new.shared[key] = [
             task
             for task, place in enumerate(same_tasks(old, new).tolist())
-            if place == NO_TASK or not all(map(is_alike, old.units([Piece(task)])[0], new.units([Piece(place)])[0]))
+            if place == NO_TASK or not _same_values(old, Piece(task), new, Piece(place), names)
         ]
     return list(new.shared[key])
+
+
+def _same_values(old: Source, piece: Piece, new: Source, other: Piece, names: Collection[str]) -> bool:
+    """Whether two pieces with the same documents agree in these kept columns."""
+
+    def is_alike(ours: Unit | None, theirs: Unit | None) -> bool:
+        if not (ours and theirs) or ours.shard.columns == theirs.shard.columns:
+            return True
+        before, now = (read_columns(new.folder, unit.shard) for unit in (ours, theirs))
+        return all(name in before and name in now and before[name].equals(now[name]) for name in names)
+
+    return not names or all(map(is_alike, old.units([piece])[0], new.units([other])[0]))
 
 
 def carried_over(progress: Progress, old: Source, new: Source, split: Split, reread: bool) -> Progress:

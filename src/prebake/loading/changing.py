@@ -185,7 +185,7 @@ def _carried_selection(
     split, selection = order.split, state.selection
     carried = carried_over(progress, old, new, split, reread)
     exact = Progress.none(len(carried.finished))
-    if not (doubtful := revalued_tasks(old, new, state)):
+    if not (doubtful := revalued_tasks(old, new, state, progress)):
         return carried, exact
     read = carried_over(_selected(progress, old, doubtful, split, selection), old, new, split, reread)
     places = same_tasks(old, new)
@@ -202,10 +202,11 @@ def _carried_selection(
 
 
 def _selected(progress: Progress, source: Source, tasks: Iterable[int], split: Split, selection: Selection) -> Progress:
-    """The tokens that a selection leaves of some progress, in these tasks of a finished source."""
+    """The tokens that a selection leaves of some progress, in these tasks."""
     selected = Progress.none(len(progress.finished))
     for task in (task for task in tasks if progress.finished[task] or task in progress.spans):
-        for number, unit in enumerate(source.units([Piece(task)])[0]):
+        piece = Piece(task) if progress.finished[task] else covering(source, task, progress.spans[task])
+        for number, unit in enumerate(source.units([piece])[0]):
             if unit:
                 read = WHOLE if progress.finished[task] else progress.of(task, number)
                 selected.add(task, number, common(read, selected_spans(source, split, selection, unit)))
@@ -213,12 +214,16 @@ def _selected(progress: Progress, source: Source, tasks: Iterable[int], split: S
 
 
 def has_other_values(order: Order, source: Source, state: SourceState) -> bool:
-    """Whether a column by which a state chose its documents has been edited since."""
-    if source.version == state.version or not state.selection.columns or not can_be_scanned(source):
+    """Whether a column by which a state chose its documents has been edited since, as far as its progress tells."""
+    if source.version == state.version or not state.selection.columns:
         return False
+    if not can_be_scanned(source):
+        if not (state.progress and (old := earlier_source(order, source, state))):
+            return False
+        return any(True for _ in edited_tasks(Progress.decode(state.progress), old, source, state.selection.columns))
     if (key := ("other values", state.version, state.selection.columns)) not in source.shared:
         old = earlier_source(order, source, state)
-        source.shared[key] = bool(old and revalued_tasks(old, source, state))
+        source.shared[key] = bool(old and revalued_tasks(old, source, state, Progress.none(len(old.by_key))))
     return bool(source.shared[key])
 
 
@@ -339,7 +344,7 @@ def has_same_data(order: Order, source: Source, state: SourceState, cursor: Curs
     elif (ours.shape, ours.plan) != (theirs.shape, theirs.plan):
         return False
     elif source.version != state.version and (old := earlier_source(order, source, state)) and old.found:
-        edited = edited_tasks(reading.passes.before(cursor.place), old, source)
+        edited = edited_tasks(reading.passes.before(cursor.place), old, source, state.selection.columns)
         if next(edited, None) is not None:
             return False
     return not cursor.window or reading.open(cursor.place).counted.checksum == cursor.window.checksum
