@@ -114,7 +114,7 @@ KEYS = (
 @pytest.mark.parametrize("module", NAMES)
 def test_the_public_names_are_pinned_and_in_the_manual(module):
     assert sorted(importlib.import_module(module).__all__) == NAMES[module]
-    manual = (ROOT / "docs/api.md").read_text()
+    manual = (ROOT / "docs/reference.md").read_text()
     assert [name for name in NAMES[module] if not re.search(rf"`({module}\.)?{name}[`(]", manual)] == []
 
 

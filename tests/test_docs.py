@@ -68,7 +68,7 @@ def test_the_navigation_of_the_site_lists_every_page():
 
 
 def test_every_recipe_key_is_in_the_reference():
-    reference = (ROOT / "docs/recipe.md").read_text()
+    reference = (ROOT / "docs/reference.md").read_text()
     assert [key for key in (*TOP_KEYS, "name", "paths", "weight") if f"`{key}`" not in reference] == []
 
 
@@ -76,5 +76,5 @@ def test_every_recipe_key_is_in_the_reference():
 def test_every_flag_is_in_the_manual(name):
     manual = "".join(page.read_text() for page in PAGES)
     own = [action for action in command_parser(name)._actions if not action.dest.startswith(("setting.", "help"))]
-    assert f"prebake {name}" in (ROOT / "docs/commands.md").read_text()
+    assert f"prebake {name}" in (ROOT / "docs/reference.md").read_text()
     assert [a.option_strings for a in own if a.option_strings and not any(f in manual for f in a.option_strings)] == []

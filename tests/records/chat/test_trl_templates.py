@@ -69,7 +69,7 @@ def expand(group):
 
 MASKS = {name: outcome for outcome, names in table("tried.md", "Masks").items() for name in names}
 GLM = [name for name in MASKS if name.startswith("glm")]
-LIMITS = table("chats.md", "Chats that a template cannot hold")
+LIMITS = table("tried.md", "Chats that a template cannot hold")
 # Checking all of them is slow. The quick tests take the first template of each row of the two tables.
 QUICK = {names[0] for names in (*table("tried.md", "Masks").values(), *LIMITS.values())}
 
