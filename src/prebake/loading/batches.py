@@ -227,14 +227,18 @@ class Batches:
 
     def _batches(self, run: Run, step: int, skip: int) -> Generator[Batch, None, None]:
         """From batch `skip` of `step` to the end."""
+        batches = self.finished(self._planned_batches(run, step, skip))
         while True:
-            try:
-                for batch in self.finished(self._planned_batches(run, step, skip)):
-                    yield batch
-                    step, skip = (step + 1, 0) if batch.ends_step else (step, skip + 1)
-                return
+            try:  # not around the yield, where closing this generator as Python shuts down would print a traceback
+                batch = next(batches, None)
             except MissingFile as error:
                 order_of(run.rows).recover(error)
+                batches = self.finished(self._planned_batches(run, step, skip))
+                continue
+            if batch is None:
+                return
+            yield batch
+            step, skip = (step + 1, 0) if batch.ends_step else (step, skip + 1)
 
     def _planned_batches(self, run: Run, step: int, skip: int) -> Iterator[Batch]:
         order, size, micro = order_of(run.rows), self.global_batch_size, self.micro_batch_size

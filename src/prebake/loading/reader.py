@@ -111,37 +111,34 @@ class RowReader:
         self._stretches = list(zip(offsets[long].tolist(), (offsets[long] + unlabelled[long]).tolist(), strict=True))
         self._first_stretch: list[int] = np.searchsorted(row[long], every_row).tolist()
         self._opened: dict[tuple[int, int], ShardReader] = {}
+        self._masked = False  # whether any of those has a loss mask
         if order.folder.remote:
             self._prefetch()
 
     def read(self, first_row: int, stop_row: int) -> Tokens:
-        parts: list[bytes] = []  # joined and widened at once, which is much quicker than an array for each
-        masks: list[tuple[int, int, int, bytes]] = []
-        done, opened = 0, self._opened
-        for window, shard, start, stop in self._runs[self._first_run[first_row] : self._first_run[stop_row]].tolist():
-            if window == _PADDING:
-                parts.append(self._pad * (stop - start))
-            else:
-                reader = opened.get((window, shard)) or self._open(window, shard)
-                parts.append(reader.token_bytes(start, stop))
-                if reader.masked:
-                    masks.append((done, start % 8, stop - start, reader.mask_bytes(start // 8, (stop + 7) // 8)))
-            done += stop - start
-        # One allocation: with several, the C library gives the memory back and faults it in again for each batch.
-        input_ids, labels, positions = arrays = np.empty((3, done), np.int64)
-        arrays[:2] = np.frombuffer(b"".join(parts), self._dtype)
+        runs, opened = self._runs[self._first_run[first_row] : self._first_run[stop_row]].tolist(), self._opened
+        parts = [  # joined and widened at once, which is much quicker than an array for each
+            self._pad * (stop - start)
+            if window == _PADDING
+            else (opened.get((window, shard)) or self._open(window, shard)).token_bytes(start, stop)
+            for window, shard, start, stop in runs
+        ]
         base = self._row_offsets[first_row]
+        # One allocation: with several, the C library gives the memory back and faults it in again for each batch.
+        arrays = np.empty((3, self._row_offsets[stop_row] - base), np.int64)
+        arrays[:2] = np.frombuffer(b"".join(parts), self._dtype)
+        labels, positions = arrays[1], arrays[2]
         labels[self._starts[self._first_start[first_row] : self._first_start[stop_row]] - base] = IGNORE
         for start, stop in self._stretches[self._first_stretch[first_row] : self._first_stretch[stop_row]]:
             labels[start - base : stop - base] = IGNORE
-        if masks:
-            _apply_masks(labels, masks)
+        if self._masked:
+            self._apply_masks(labels, runs)
 
         sequences = slice(self._first_sequence[first_row], self._first_sequence[stop_row])
         counting, filled, done = _counting(self._seq_len), positions.data, 0
         for start, stop in self._positions[sequences].tolist():
             filled[done : (done := done + stop - start)] = counting[start:stop]
-        return Tokens(input_ids, labels, positions, self._seq_lengths[sequences].copy())
+        return Tokens(arrays[0], labels, positions, self._seq_lengths[sequences].copy())
 
     def verdict(self, row: int) -> dict[str, NDArray[Any]]:
         """The `label` of a reply, or the `margin` of a pair, which is 0 if it has none. Folded rows have several."""
@@ -168,11 +165,26 @@ class RowReader:
             done += stop - start
         return read_images(folder, np.concatenate(tables), stored) if stored else []
 
+    def _apply_masks(self, labels: Ints, runs: list[list[int]]) -> None:
+        packed, places, done, bit = [], [], 0, 0
+        for window, shard, start, stop in runs:
+            if window != _PADDING and (reader := self._opened[window, shard]).masked:
+                packed.append(reader.mask_bytes(start // 8, (stop + 7) // 8))
+                places.append((done, bit + start % 8, stop - start))
+                bit += 8 * len(packed[-1])
+            done += stop - start
+        bits = np.unpackbits(np.frombuffer(b"".join(packed), np.uint8), bitorder="little")
+        trained = np.ones(len(labels), np.uint8)
+        for place, bit, length in places:
+            trained[place : place + length] = bits[bit : bit + length]
+        np.putmask(labels, trained == 0, IGNORE)
+
     def _open(self, window: int, shard: int) -> ShardReader:
         reader = ShardReader(self._windows[window].folder.open(self._windows[window].shards[shard]))
         if reader.token_size != len(self._pad):
             raise reader.file.damaged("its tokens do not have the width that the vocabulary calls for")
         self._opened[window, shard] = reader
+        self._masked |= reader.masked
         return reader
 
     def _prefetch(self) -> None:
@@ -209,17 +221,6 @@ def _joined(offsets: Ints, continues: NDArray[np.bool_]) -> tuple[Ints, Ints]:
     """The first segment and the length of each group, given which segments continue the one before."""
     edges = np.flatnonzero(np.concatenate(([True], ~continues, [True])))
     return edges[:-1], np.diff(offsets[edges])
-
-
-def _apply_masks(labels: Ints, masks: list[tuple[int, int, int, bytes]]) -> None:
-    """Each mask is the place of its run among the labels, the bits to skip, the run's length, and its bytes."""
-    bits = np.unpackbits(np.frombuffer(b"".join([mask[3] for mask in masks]), np.uint8), bitorder="little")
-    trained = np.ones(len(labels), np.uint8)
-    done = 0
-    for place, skip, length, packed in masks:
-        trained[place : place + length] = bits[done + skip : done + skip + length]
-        done += 8 * len(packed)
-    np.putmask(labels, trained == 0, IGNORE)
 
 
 @functools.lru_cache(maxsize=4)
