@@ -31,7 +31,7 @@ def call(*words, cwd=None):
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("environment")
-    call(sys.executable, "-m", "venv", folder)
+    call(sys.executable, "-m", "venv", "--without-pip", folder)
     return folder / "bin"
 
 
@@ -42,8 +42,9 @@ def test_the_main_job_runs_once_installed(tmp_path, programs, way):
         (package,) = tmp_path.glob("dist/*.whl")
     else:
         package = f"git+{ROOT.as_uri()}"
-    call(programs / "pip", "uninstall", "-y", "prebake")
-    call(programs / "pip", "install", package)
+    pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+    call(*pip, "uninstall", "-y", "prebake")
+    call(*pip, "install", "--no-compile", package)
 
     write_jsonl(tmp_path / "d.jsonl", ["The tide is out."])
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

@@ -26,7 +26,7 @@ def test_skips_fail_where_everything_must_run(tmp_path, required, status, counts
     (tmp_path / "test_each.py").write_text(SKIPS)
     (tmp_path / "test_whole_file.py").write_text("import pytest\npytest.importorskip('not_installed')")
     variables = {"PREBAKE_TEST_REQUIRE_ALL": required, "PREBAKE_TEST_DATA": "", "PYTHONPATH": str(ROOT)}
-    command = [sys.executable, "-m", "pytest", "-q", "--continue-on-collection-errors"]
+    command = [sys.executable, "-m", "pytest", "-q", "--continue-on-collection-errors", "--basetemp", tmp_path / "tmp"]
     done = subprocess.run(command, cwd=tmp_path, env={**os.environ, **variables}, capture_output=True, text=True)
     assert done.returncode == status, done.stdout + done.stderr
     assert done.stdout.splitlines()[-1].startswith(counts)

@@ -3,8 +3,6 @@
 import base64
 import json
 import shutil
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -21,6 +19,7 @@ from prebake.records.transform.code import collect_transform
 from prebake.tokenizer.engine import Engine
 from prebake.tokenizer.spec import load_tokenizer
 from tests.fms.configs import CHAT, LABELS, examples, handler, jinja, masking, skip_over, write_config
+from tests.forks import output_of
 from tests.records.helpers import flattened
 from tests.services.hub import DATASET
 from tests.support import GPT2, GPT2_END, ROOT, gpt2_ids, ids_of, reference, sentences, write_jsonl
@@ -289,6 +288,4 @@ def test_their_sample_configs(public_data, tmp_path):
 @pytest.mark.slow
 def test_the_example_trains_from_a_stream(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    done = subprocess.run([sys.executable, "examples/fms_stream.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("'loss'") == 4
+    assert output_of("examples/fms_stream.py", cwd=tmp_path).count("'loss'") == 4

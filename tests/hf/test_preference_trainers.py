@@ -1,10 +1,6 @@
 """DPOTrainer, KTOTrainer and RewardTrainer give the same loss on prebake's rows as on their own preparation."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 
 import datasets
 import peft
@@ -12,6 +8,7 @@ import pytest
 import trl
 
 import prebake
+from tests.forks import output_of
 from tests.hf.preference_scenarios import (
     TRAINERS,
     TWO_STEPS,
@@ -27,7 +24,6 @@ from tests.hf.preference_scenarios import (
     weights,
     write,
 )
-from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -83,13 +79,7 @@ def test_a_reward_model_refuses_shared_prefixes(tmp_path):
 def test_two_ranks_equal_one_and_resume_exactly(tmp_path):
     for name in TRAINERS:
         prepared(tmp_path / name, records(name, 13))
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    torchrun = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-m", *torchrun, "-m", "tests.hf.preference_scenarios", tmp_path]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_TORCH_DEVICE": "cpu"}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-6000:]
+    output_of("-m", "tests.hf.preference_scenarios", tmp_path, ranks=2, ACCELERATE_TORCH_DEVICE="cpu")
 
     on_two = json.loads((tmp_path / "losses.json").read_text())
     for name in ("dpo", "reward"):  # KTO pairs each example with a neighbour in its rank's batch

@@ -1,8 +1,3 @@
-import os
-import socket
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -10,28 +5,24 @@ from transformers import AutoProcessor
 from trl import SFTConfig, SFTTrainer
 
 import prebake
+from tests.forks import launch
 from tests.images import families
 from tests.images.families import image_chats, through_processor
-from tests.support import ROOT, kill_marked, sentences, write_jsonl
+from tests.support import kill_marked, sentences, write_jsonl
 
 pytestmark = pytest.mark.slow
 
 
 def on_two_ranks(dataset, folder, *arguments):
     folder.mkdir(exist_ok=True)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    environment |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "PREBAKE_TEST_MARK": str(folder)}
-    command = [sys.executable, "-m", "tests.images.train", dataset, folder, *arguments]
-    ranks = [subprocess.Popen(command, cwd=ROOT, env=environment | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
     try:
-        return [rank.wait(200) for rank in ranks]
+        ended = launch("-m", "tests.images.train", dataset, folder, *arguments, ranks=2, PREBAKE_TEST_MARK=str(folder))
     finally:
         kill_marked(folder)
+    print(ended.stderr)
+    return ended.statuses
 
 
-@pytest.mark.timeout(600)
 def test_two_ranks_are_killed_and_resume_exactly(prepare, tmp_path):
     chats = write_jsonl(tmp_path / "chats.jsonl", image_chats(tmp_path, 30))
     text = write_jsonl(tmp_path / "text.jsonl", sentences(20))

@@ -5,8 +5,6 @@ import itertools
 import json
 import os
 import random
-import subprocess
-import sys
 from collections import Counter
 
 import pandas as pd
@@ -14,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import prebake
+from tests.forks import output_of
 from tests.loading.test_contract import WAYS, batches_of, numbers, read, resumed, tokens_of  # noqa: F401
 from tests.support import ROOT, run_here, write_jsonl
 
@@ -285,8 +284,7 @@ def test_the_commands_follow_the_filters(web):
 
 @pytest.mark.slow
 def test_the_example_resumes_without_the_documents_of_the_highest_loss(tmp_path):
-    command = [sys.executable, ROOT / "examples/drop_by_loss.py", "--out", tmp_path]
-    told = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    told = json.loads(output_of(ROOT / "examples/drop_by_loss.py", "--out", tmp_path))
     assert told["excluded"] == [f"noise-{number}" for number in range(10)]
     assert not set(told["excluded"]) & set(told["after"])
     assert sorted(name for name in told["before"] + told["after"] if name.startswith("log")) == sorted(

@@ -1,25 +1,21 @@
 """Two ranks train from a stream over S3, with a cache a tenth of the data's size."""
 
 import json
-import os
-import subprocess
-import sys
 
-import psutil
 import pytest
 
 from prebake import files
-from tests.services.seaweed import free_ports
+from tests.forks import launch
 from tests.support import GPT2, processes_marked, sentences, wait_until
 
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
-import json, os, pathlib, sys, time, zlib
+import json, os, pathlib, signal, sys, zlib
 import torch, torch.distributed as dist, torch.distributed.nn
 import prebake
 
-inputs, cache, limit, pause_at = sys.argv[1:]
+inputs, cache, limit, killed_at = sys.argv[1:]
 rows = prebake.stream(inputs, cache, tokenizer=%r, seq_len=512, unit_size="200kB", shuffle_window="400kB",
                       cache_limit=limit, num_rows=4800, workers=1)
 dist.init_process_group("gloo")
@@ -36,12 +32,13 @@ with open(f"{cache}.log-{loader.rank}", "a") as log:
         if batch.ends_step:
             optimizer.step()
             optimizer.zero_grad()
-            if loader.step == int(pause_at):
+            if loader.step == int(killed_at):
                 dist.barrier()
                 if loader.rank == 0:
                     pathlib.Path("state.new").write_text(json.dumps(loader.state_dict()))
                     os.replace("state.new", state)
-                time.sleep(300)
+                dist.barrier()
+                os.kill(os.getpid(), signal.SIGKILL)
 del model  # so that the group ends, as in examples/train.py
 dist.destroy_process_group()
 """
@@ -55,32 +52,19 @@ def test_killed_ranks_resume_on_an_empty_cache_with_the_same_batches(tmp_path, s
         size += len(text)
     (tmp_path / "train.py").write_text(SCRIPT.replace("%r", repr(GPT2)))
 
-    def launch(cache, limit, pause_at=-1):
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        command = [
-            *torchrun,
-            f"--master-port={free_ports(1)[0]}",
-            "train.py",
-            f"{s3}/in",
-            cache,
-            str(limit),
-            str(pause_at),
-        ]
-        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PREBAKE_TEST_MARK": str(tmp_path)}
-        return psutil.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.DEVNULL)
+    def train(cache, limit, killed_at=-1):
+        arguments = ["train.py", f"{s3}/in", cache, limit, killed_at]
+        ended = launch(*arguments, ranks=2, cwd=tmp_path, PREBAKE_TEST_MARK=str(tmp_path))
+        print(ended.stderr)
+        return ended.statuses
 
-    assert launch("unbroken", size).wait() == 0
-
-    killed = launch("small", size // 10, pause_at=120)
-    wait_until(lambda: (tmp_path / "small.state").exists() or killed.poll() is not None, 200)
-    for process in [*killed.children(), killed]:
-        process.kill()
-    killed.wait()
+    assert train("unbroken", size) == [0, 0]
+    assert train("small", size // 10, killed_at=120) == [-9, -9]
     wait_until(lambda: not processes_marked(tmp_path))
     assert sum(path.stat().st_size for path in (tmp_path / "small").rglob("*") if path.is_file()) <= size // 10
     (tmp_path / "small").rename(tmp_path / "lost")
 
-    assert launch("small", size // 10).wait() == 0
+    assert train("small", size // 10) == [0, 0]
     for rank in (0, 1):
         batches = (tmp_path / f"small.log-{rank}").read_text()
         assert batches == (tmp_path / f"unbroken.log-{rank}").read_text()

@@ -100,7 +100,7 @@ def with_torch(folder):
 def start_deepspeed():
     import deepspeed
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # it would compile an extension
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # it would compile an extension for a minute
     deepspeed.init_distributed("gloo")
     return deepspeed
 

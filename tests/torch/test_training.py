@@ -1,13 +1,12 @@
 import os
 import re
-import socket
 import subprocess
-import sys
 
 import psutil
 import pytest
 
-from tests.support import ROOT
+from tests.forks import output_of
+from tests.support import ROOT, torchrun
 
 TRAIN = [ROOT / "examples" / "train.py", "--steps", "8", "--out"]
 
@@ -18,7 +17,7 @@ def steps_in(output):
 
 
 def train_alone(out):
-    return steps_in(subprocess.check_output([sys.executable, *TRAIN, out], text=True))
+    return steps_in(output_of(*TRAIN, out))
 
 
 @pytest.fixture(scope="module")
@@ -34,13 +33,10 @@ def test_the_examples_loss_falls(unbroken):
 
 @pytest.mark.slow
 def test_two_ranks_are_killed_and_one_goes_on_as_if_unbroken(unbroken, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     before = {}
     with subprocess.Popen(
-        [sys.executable, *torchrun, *TRAIN, tmp_path], stdout=subprocess.PIPE, text=True, env=environment
+        [*torchrun(2), *TRAIN, tmp_path], stdout=subprocess.PIPE, text=True, env=environment
     ) as launcher:
         for line in launcher.stdout:
             before |= steps_in(line)

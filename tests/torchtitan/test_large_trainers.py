@@ -1,35 +1,32 @@
 """torchtitan and JAX, which share an environment."""
 
 import json
-import os
 import re
-import subprocess
 
 import numpy as np
 import pytest
 
 import prebake
-from tests.support import ROOT, python_of, torchrun
+from tests import forks
+from tests.support import ROOT, python_of
 
 pytestmark = pytest.mark.slow
 HERE = ROOT / "tests/torchtitan"
 
 
-def output_of(folder, *command):
-    environment = {**os.environ, "TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo", "JAX_PLATFORMS": "cpu"}
-    done = subprocess.run(list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-6000:]
-    return done.stdout
+def output_of(folder, *command, ranks=None):
+    place = {"cwd": folder, "python": python_of("torchtitan"), "imports": forks.TORCH}
+    return forks.output_of(*command, ranks=ranks, **place, TORCHDYNAMO_DISABLE="1", JAX_PLATFORMS="cpu")
 
 
 def test_torchtitan_has_the_loss_of_documents_alone_as_it_resumes_into_and_out_of_context_parallelism(folder):
-    output_of(folder, *torchrun(2, python_of("torchtitan")), HERE / "training.py")
+    output_of(folder, HERE / "training.py", ranks=2)
     theirs, alone = json.loads((folder / "losses.json").read_text())
     assert theirs == pytest.approx(alone, abs=1e-5)
 
 
 def test_torchtitans_loader_resumes_on_other_ranks_and_refuses_what_it_cannot_train(folder):
-    output_of(folder, python_of("torchtitan"), HERE / "loader.py", ROOT / "tests/golden/recorded")
+    output_of(folder, HERE / "loader.py", ROOT / "tests/golden/recorded")
 
 
 def loss_alone(weights, documents):
@@ -48,7 +45,7 @@ def loss_alone(weights, documents):
 def test_the_jax_example_resumes_with_the_loss_of_documents_alone(folder):
     def train(steps):
         example = [ROOT / "examples/jax_train.py", "--data=data", "--out=jax", f"--steps={steps}"]
-        said = output_of(folder, python_of("torchtitan"), *example)
+        said = output_of(folder, *example)
         return {int(step): float(loss) for step, loss in re.findall(r"step (\d+)  loss (\S+)", said)}
 
     before = train(10)

@@ -1,9 +1,9 @@
 import re
-import subprocess
 
 import pytest
 
 import prebake
+from tests import forks
 from tests.support import ROOT, python_of
 
 pytestmark = pytest.mark.slow
@@ -14,14 +14,12 @@ def test_the_single_device_recipe_has_the_loss_of_documents_alone(tmp_path):
     python = python_of("torchtune")
 
     def output_of(*command):
-        done = subprocess.run(list(map(str, command)), cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr[-6000:]
-        return done.stdout
+        return forks.output_of(*command, cwd=tmp_path, python=python, imports="import torchtune.training")
 
-    output_of(python, ROOT / "examples/torchtune_model.py", "out/model")
+    output_of(ROOT / "examples/torchtune_model.py", "out/model")
     chats, model = ROOT / "examples/data/chats.jsonl", str(tmp_path / "out/model")
     data = prebake.prepare([chats], tmp_path / "out/tokens", tokenizer=model, seq_len=256, workers=1)
-    expected = float(output_of(python, ROOT / "tests/torchtune/inside.py", CONFIG))
+    expected = float(output_of(ROOT / "tests/torchtune/inside.py", CONFIG))
 
     for packed, rows in ((True, len(data.rows())), (False, len(data.documents()))):
         tune = [python.with_name("tune"), "run", "full_finetune_single_device", "--config", CONFIG]
