@@ -50,15 +50,21 @@ def run(*args, **options):
     return subprocess.run([*PREBAKE, *map(str, args)], capture_output=True, text=True, **options)
 
 
-def run_here(*args, cwd="."):
-    """As `run`, but in this process, which saves starting one."""
-    out, err, log = io.StringIO(), io.StringIO(), logging.getLogger("prebake")
+def status_of(*args):
+    """Runs the command in this process, which saves starting one. What it prints is for `capsys`."""
+    log = logging.getLogger("prebake")
     handlers = log.handlers
     try:
-        with contextlib.chdir(cwd), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            status = main(list(map(str, args)))
+        return main(list(map(str, args)))
     finally:
         log.handlers = handlers
+
+
+def run_here(*args, cwd="."):
+    """As `run`, but in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.chdir(cwd), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = status_of(*args)
     return subprocess.CompletedProcess(args, status, out.getvalue(), err.getvalue())
 
 

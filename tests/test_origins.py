@@ -14,8 +14,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import prebake
-from prebake.cli import main
-from tests.support import ROOT, dataset_files, write_jsonl
+from tests.support import ROOT, dataset_files, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -74,7 +73,7 @@ def out(recipe, tmp_path_factory):
 @pytest.fixture
 def show(capsys):
     def call(*words):
-        assert main(["show", *map(str, words), "--json"]) == 0
+        assert status_of("show", *words, "--json") == 0
         return json.loads(capsys.readouterr().out)
 
     return call
@@ -143,7 +142,7 @@ def test_a_dataset_of_release_1_gets_origins_from_prepare(tmp_path, caplog):
     out = shutil.copytree(GOLDEN / "recorded/gzip/dataset", tmp_path / "out")
     shards, old = dataset_files(out / "shards"), prebake.open(out)
     assert old.documents()[0].origin is None and set(old.rows().origins(0)) == {None}
-    assert main(["show", str(out)]) == 0
+    assert status_of("show", out) == 0
     assert "Run the same prebake prepare again" in caplog.text
     data = prebake.prepare(GOLDEN / "inputs/gzip.yaml", out, workers=1)
     assert all(document.origin.line for document in data.documents())
@@ -180,7 +179,7 @@ def test_show_searches_text_and_draws_at_random(out, show):
 
 @pytest.mark.parametrize(("flags", "column"), [([], "origin"), (["--rows"], "origins")])
 def test_a_parquet_export_can_carry_origins(out, tmp_path, flags, column):
-    assert main(["export", str(out), "--to", "parquet", "--origins", *flags, "-o", str(tmp_path / "export")]) == 0
+    assert status_of("export", out, "--to", "parquet", "--origins", *flags, "-o", tmp_path / "export") == 0
     exported = pq.read_table(next((tmp_path / "export").glob("*.parquet"))).to_pylist()
     for row in exported:
         origins = row[column] if flags else [row[column]]
@@ -188,7 +187,7 @@ def test_a_parquet_export_can_carry_origins(out, tmp_path, flags, column):
 
 
 def test_the_report_names_the_records_of_its_samples(out, tmp_path):
-    assert main(["report", str(out), "-o", str(tmp_path / "report.html")]) == 0
+    assert status_of("report", out, "-o", tmp_path / "report.html") == 0
     page = (tmp_path / "report.html").read_text()
     named = re.findall(r"([\w.-]+), (?:line|row|record) (\d+) \(id ", page)
     assert named and all(f"&lt;{name} {number}&gt;" in page for name, number in named)

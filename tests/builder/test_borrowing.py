@@ -10,10 +10,9 @@ import pytest
 from tokenizers import Tokenizer
 
 import prebake
-from prebake import cli
-from prebake.errors import DataError, StorageError, UsageError
+from prebake import DataError, StorageError, UsageError
 from prebake.torch import Loader
-from tests.support import GPT2, ROOT, gpt2_ids, ids_of, reference, sentences, write_jsonl
+from tests.support import GPT2, ROOT, gpt2_ids, ids_of, reference, sentences, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -60,9 +59,9 @@ def test_borrowed_rows_equal_those_of_tokenizing_again_and_nothing_is_copied(tea
     assert [manifest["prebake_format"] for manifest in manifests] == [3, 3]
 
     out = str(tmp_path / "out")
-    assert cli.main(["verify", out, "--retokenize", "--workers", "1"]) == 0
-    assert cli.main(["clean", out]) == cli.main(["show", out]) == cli.main(["report", out, "-o", f"{out}.html"]) == 0
-    assert cli.main(["export", out, "--to", "megatron", "-o", f"{out}-ids"]) == 0
+    assert status_of("verify", out, "--retokenize", "--workers", "1") == 0
+    assert status_of("clean", out) == status_of("show", out) == status_of("report", out, "-o", f"{out}.html") == 0
+    assert status_of("export", out, "--to", "megatron", "-o", f"{out}-ids") == 0
     capsys.readouterr()
     assert prepare(out, borrowed, {**own, "weight": 1}, seq_len=96).version == data.version
     assert "is ready" not in capsys.readouterr().err
@@ -91,13 +90,13 @@ def test_the_version_stays_until_it_is_gone(tmp_path, caplog):
     prepare(lender, *files_of(tmp_path, web=WEB))
     first = prepare(out, {"prepared": lender})
     prepare(lender, *files_of(tmp_path, web=WEB), seq_len=64)
-    assert cli.main(["clean", str(lender), "--old-versions"]) == 0  # the version goes, and its shards stay
+    assert status_of("clean", lender, "--old-versions") == 0  # the version goes, and its shards stay
     assert rows_of(first) == rows_of(prepare(out, {"prepared": lender}))
 
     changed = prepare(lender, *files_of(tmp_path, web=BOOKS))
     assert ids_of(prepare(out, {"prepared": lender}).documents()) == gpt2_ids(WEB)
     assert f'version: "{changed.version}"' in caplog.text
-    assert cli.main(["clean", str(lender), "--old-versions"]) == 0
+    assert status_of("clean", lender, "--old-versions") == 0
     with pytest.raises(StorageError, match=r"borrows from .*tokens, which no longer has shards/"):
         prebake.open(out).rows()
     with pytest.raises(DataError, match=f'(?s)has changed.*version: "{changed.version}"'):
@@ -195,4 +194,4 @@ def test_the_saved_tokenizer_has_the_template_that_rendered_borrowed_chats(tmp_p
     for name in ("first", "second"):
         prebake.open(tmp_path / name).save_tokenizer(tmp_path / f"{name}-model")
         assert (tmp_path / f"{name}-model/chat_template.jinja").read_text() == expected
-    assert cli.main(["verify", str(tmp_path / "second"), "--retokenize", "--workers", "1"]) == 0
+    assert status_of("verify", tmp_path / "second", "--retokenize", "--workers", "1") == 0

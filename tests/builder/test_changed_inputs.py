@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import prebake
-from prebake.cli import main
 from prebake.torch import Loader
-from tests.support import GPT2, ROOT, SMOL, gpt2_ids, ids_of, sentences, write_jsonl
+from tests.support import GPT2, ROOT, SMOL, gpt2_ids, ids_of, sentences, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -63,7 +62,7 @@ def test_a_new_file_among_small_ones_joins_the_pass(tmp_path, begun):
     within, rest = loader.state_dict(), documents_in(loader)
     assert sorted(read + rest) == sorted(gpt2_ids(old + new))
 
-    assert main(["clean", str(tmp_path / "out"), "--old-versions"]) == 0
+    assert status_of("clean", tmp_path / "out", "--old-versions") == 0
     assert list(loaded(data, loader.state_dict())) == []
     assert documents_in(loaded(data, within)) == rest
 

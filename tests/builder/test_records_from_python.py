@@ -15,8 +15,7 @@ import pytest
 
 import prebake
 from prebake.api import load_recipe
-from prebake.cli import main
-from tests.support import GPT2, ROOT, gpt2_ids, ids_of, sentences, write_jsonl
+from tests.support import GPT2, ROOT, gpt2_ids, ids_of, sentences, status_of, write_jsonl
 
 TEXTS = sentences(1200, longest=6)
 RECORDS = [{"text": text, "number": number} for number, text in enumerate(TEXTS)]
@@ -102,7 +101,7 @@ def test_a_rerun_writes_nothing_and_a_change_is_noticed(tmp_path, hold):
     assert stamps() == before
     data = prebake.prepare(hold([*RECORDS[:-1], {"text": "new", "number": 0}]), tmp_path, **SMALL)
     assert texts_of(data.documents()[-2:]) == [TEXTS[-2], "new"]
-    assert main(["clean", str(tmp_path), "--old-versions"]) == 0
+    assert status_of("clean", tmp_path, "--old-versions") == 0
     assert [str(path) for path in tmp_path.glob(".prebake/records/*")] == [data.documents()[0].origin.file]
 
 

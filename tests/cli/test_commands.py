@@ -10,10 +10,9 @@ from safetensors.numpy import load_file
 import prebake
 from prebake import identity
 from prebake.builder.once import folder_lease
-from prebake.cli import main
 from prebake.store.manifest import read_manifest
 from tests.loading.made import replace_shard, write_shard
-from tests.support import GPT2, PREBAKE, dataset_files, gpt2_ids, ids_of, run, sentences, write_jsonl
+from tests.support import GPT2, PREBAKE, dataset_files, gpt2_ids, ids_of, run, sentences, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -24,7 +23,7 @@ HEAVY = {"numpy", "pyarrow", "torch", "transformers", "tokenizers", "gigatoken",
 @pytest.fixture
 def command(capsys):
     def call(*words):
-        status = main([str(word) for word in words])
+        status = status_of(*words)
         return status, *capsys.readouterr()
 
     return call

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 import prebake
 from prebake.api import load_recipe
-from prebake.cli import main
 from prebake.dedupe import contamination
 from prebake.dedupe.contamination import ItemIndex
-from tests.support import GPT2, SMOL, dataset_files, gpt2_ids, ids_of, sentences, write_jsonl
+from tests.support import GPT2, SMOL, dataset_files, gpt2_ids, ids_of, sentences, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -92,7 +91,7 @@ def test_documents_that_hold_an_item_go_and_nothing_is_tokenized_again(recipe, t
     }
     said = capsys.readouterr().err
     assert '"math.jsonl": 2 items, of which 1 is too short' in said and '"zh": 1 item; no train document' in said
-    assert main(["show", str(out), "--dropped", "--json"]) == 0
+    assert status_of("show", out, "--dropped", "--json") == 0
     drops = [(drop["origin"]["line"], drop["match"]["origin"]) for drop in json.loads(capsys.readouterr().out)]
     assert drops == [(8, "math.jsonl, line 2"), (91, "chat.jsonl, line 1"), (92, "math.jsonl, line 2")]
 
@@ -144,7 +143,7 @@ def test_records_are_no_test_set(tmp_path):
 
 
 def test_showing_a_recipe_says_that_nothing_is_dropped_yet(recipe, capsys, caplog):
-    assert main(["show", str(recipe[0]), "--tokenizer", GPT2, "-n", "1"]) == 0
+    assert status_of("show", recipe[0], "--tokenizer", GPT2, "-n", "1") == 0
     assert "shown before dedupe and decontaminate" in capsys.readouterr().err + caplog.text
 
 

@@ -13,7 +13,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import prebake
-from prebake.cli import main
 from prebake.dedupe import census, disk_sort, duplicates, minhash
 from prebake.dedupe.candidates import Piece
 from prebake.dedupe.signing import sign_shard
@@ -21,7 +20,7 @@ from prebake.loading.dataset import stored_of
 from prebake.store.drops import kept_documents
 from prebake.store.folder import Folder
 from prebake.torch import Loader
-from tests.support import GPT2, ROOT, SMOL, dataset_files, gpt2_ids, ids_of, write_jsonl
+from tests.support import GPT2, ROOT, SMOL, dataset_files, gpt2_ids, ids_of, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -53,7 +52,7 @@ def in_process(folder):
 def dropped(capsys):
     def call(out):
         capsys.readouterr()
-        assert main(["show", str(out), "--dropped", "--json", "-n", "100000"]) == 0
+        assert status_of("show", out, "--dropped", "--json", "-n", "100000") == 0
         return json.loads(capsys.readouterr().out)
 
     return call
@@ -97,7 +96,7 @@ def test_every_dataset_counts_its_repeats(repeating, plain, tmp_path):
     assert info["sources"]["web"]["skips"] == {"matches a held-out document": len(texts["web"]) - len(web)}
     later = next(n for n, text in enumerate(texts["web"]) if text in texts["web"][:n] and text in web)
     example = f"web.jsonl, line {later + 1} repeats web.jsonl, line {texts['web'].index(texts['web'][later]) + 1}"
-    assert main(["report", str(plain), "-o", str(tmp_path / "report.html")]) == 0
+    assert status_of("report", plain, "-o", tmp_path / "report.html") == 0
     assert example in " ".join(info["warnings"]) and example in (tmp_path / "report.html").read_text()
 
 
@@ -128,9 +127,9 @@ def test_the_first_copy_stays_and_everything_follows(repeating, plain, exact, tm
         "matches a held-out document": leaked,
         "duplicate": 500 - leaked - len(kept["web"]),
     }
-    assert main(["export", str(exact), "--to", "parquet", "-o", str(tmp_path / "export")]) == 0
+    assert status_of("export", exact, "--to", "parquet", "-o", tmp_path / "export") == 0
     assert pq.read_table(next(tmp_path.glob("export/*.parquet")))["input_ids"].to_pylist() == expected
-    assert main(["verify", str(exact), "--retokenize", "--workers", "1"]) == 0
+    assert status_of("verify", exact, "--retokenize", "--workers", "1") == 0
     with pytest.raises(prebake.UsageError):
         Loader(data.rows(), 2).load_state_dict(Loader(prebake.open(plain).rows(), 2).state_dict())
 
@@ -144,9 +143,9 @@ def test_each_drop_is_listed_with_its_match(repeating, exact, dropped, tmp_path,
         )
         assert one == other == drop["text"].removesuffix("<|endoftext|>")
         assert (drop["reason"] == "matches a held-out document") == (one in texts["dev"])
-    assert main(["show", str(exact), "--dropped", "-n", "1"]) == 0
+    assert status_of("show", exact, "--dropped", "-n", "1") == 0
     assert any(line.count(drops[0]["text"][:12]) == 2 for line in capsys.readouterr().out.splitlines())
-    assert main(["report", str(exact), "-o", str(tmp_path / "report.html")]) == 0
+    assert status_of("report", exact, "-o", tmp_path / "report.html") == 0
     assert f"line {drops[0]['match']['origin']['line']}" in (tmp_path / "report.html").read_text()
 
 

@@ -10,9 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import prebake
-from prebake.cli import main
 from tests.fms.configs import examples
-from tests.support import ROOT, SMOL, python_of, sentences, write_jsonl
+from tests.support import ROOT, SMOL, python_of, sentences, status_of, write_jsonl
 
 # One step takes every document, in one batch, and leaves the model as it is.
 STEP = {"max_steps": 1, "gradient_accumulation_steps": 1, "learning_rate": 1e-12, "logging_steps": 1, "bf16": False}
@@ -37,7 +36,7 @@ def folder(tmp_path_factory):
     AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder / "model")
     prebake.prepare([ROOT / "examples/data/chats.jsonl"], folder / "data", tokenizer=SMOL, validation=0.3, workers=1)
-    assert main(["export", str(folder / "data"), "--to", "datasets", "-o", str(folder / "baked")]) == 0
+    assert status_of("export", folder / "data", "--to", "datasets", "-o", folder / "baked") == 0
     return folder
 
 
@@ -111,9 +110,7 @@ def test_llama_factory_on_preferences(folder, stage):
         for n, (a, b, c) in enumerate(texts)
     ]
     data = prebake.prepare([write_jsonl(folder / f"{stage}.jsonl", records)], folder / f"{stage}-data", tokenizer=SMOL)
-    assert (
-        main(["export", str(folder / f"{stage}-data"), "--to", "datasets", "-o", str(folder / f"{stage}-baked")]) == 0
-    )
+    assert status_of("export", folder / f"{stage}-data", "--to", "datasets", "-o", folder / f"{stage}-baked") == 0
     config = {**FACTORY, "stage": stage, "tokenized_path": f"{stage}-baked", "dataset": "baked"}
     logged = train(folder, stage, LLAMA_FACTORY, config)
 

@@ -9,8 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import prebake
-from prebake.cli import main
-from tests.support import GPT2, SMOL, gpt2_ids, ids_of, sentences, write_jsonl
+from tests.support import GPT2, SMOL, gpt2_ids, ids_of, sentences, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -19,7 +18,7 @@ RECORDS = [{"text": text, "uuid": f"r{n}", "score": n / 2 if n % 3 else None} fo
 
 
 def export(dataset, to, destination, *flags):
-    assert main(["export", str(dataset), "--to", to, "-o", str(destination), *flags]) == 0
+    assert status_of("export", dataset, "--to", to, "-o", destination, *flags) == 0
 
 
 def lines(about, split="train"):

@@ -3,8 +3,7 @@
 import pytest
 
 import prebake
-from prebake.cli import main
-from tests.support import GPT2, SMOL, ids_of, sentences, write_jsonl
+from tests.support import GPT2, SMOL, ids_of, sentences, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -18,7 +17,7 @@ def folder(tmp_path_factory):
     sources = [{"name": name, "paths": write_jsonl(folder / f"{name}.jsonl", some)} for name, some in inputs.items()]
     prebake.prepare({"sources": sources}, folder / "out", tokenizer=GPT2, seq_len=32, workers=1)
     for name, flags in {"logs": ["--source", "logs"], "pairs": ["--source", "pairs"], "both": []}.items():
-        assert main(["export", str(folder / "out"), "--to", "parquet", "-o", str(folder / name), *flags]) == 0
+        assert status_of("export", folder / "out", "--to", "parquet", "-o", folder / name, *flags) == 0
     return folder
 
 
@@ -46,6 +45,6 @@ def test_another_vocabulary_is_refused_and_a_larger_one_is_not(folder, tmp_path)
 
 def test_megatron_bridges_shifted_masks_are_not_read_as_plain_ones(folder, tmp_path):
     flags = ["--source", "logs", "-o", str(tmp_path / "packed")]
-    assert main(["export", str(folder / "out"), "--to", "megatron-bridge", *flags]) == 0
+    assert status_of("export", folder / "out", "--to", "megatron-bridge", *flags) == 0
     with pytest.raises(prebake.DataError, match="shifted"):
         prebake.prepare(tmp_path / "packed", tmp_path / "again", tokenizer=GPT2, workers=1)

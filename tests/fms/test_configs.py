@@ -11,7 +11,6 @@ from tokenizers import Tokenizer
 
 import prebake
 from prebake.api import load_recipe
-from prebake.cli import main
 from prebake.records.encoder import Encoder
 from prebake.records.recognition import recognise
 from prebake.records.templates import settle_template
@@ -22,7 +21,7 @@ from tests.fms.configs import CHAT, LABELS, examples, handler, jinja, masking, s
 from tests.forks import output_of
 from tests.records.helpers import flattened
 from tests.services.hub import DATASET
-from tests.support import GPT2, GPT2_END, ROOT, gpt2_ids, ids_of, reference, sentences, write_jsonl
+from tests.support import GPT2, GPT2_END, ROOT, gpt2_ids, ids_of, reference, sentences, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -181,13 +180,13 @@ def test_the_trainers_flags_on_the_command_line(tmp_path, capsys):
     config = write_config(tmp_path, [{"t": "Q<|reply|> A<|x|>"}], [], sampling_seed=7)
     flags = ["--dataset_text_field", "t", "--response-template", "<|reply|>", "--max_seq_length", "64"]
     flags += ["--add_special_tokens", "<|x|>", "<|reply|>", END, "--packing", "True"]
-    assert main(["prepare", str(config), "--tokenizer", GPT2, "-o", str(tmp_path / "out"), *flags]) == 0
+    assert status_of("prepare", config, "--tokenizer", GPT2, "-o", tmp_path / "out", *flags) == 0
     data = prebake.open(tmp_path / "out")
     assert examples(data) == [([48, 50258, 317, 50257, GPT2_END], [-100, -100, 317, 50257, GPT2_END])]
     assert data.info()["settings"].items() >= {"seq_len": 64, "packing": "best_fit", "seed": 7}.items()
     stored = Tokenizer.from_file(str(next(tmp_path.glob("out/tokenizers/*/tokenizer.json"))))
     assert stored.encode("<|reply|>").ids == [50258]
-    assert main(["verify", str(tmp_path / "out"), "--retokenize"]) == 0, capsys.readouterr().err
+    assert status_of("verify", tmp_path / "out", "--retokenize") == 0, capsys.readouterr().err
 
 
 def test_defaults_are_the_trainers():

@@ -7,10 +7,9 @@ from huggingface_hub.utils import filter_repo_objects
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prebake.cli import main
 from prebake.kubeflow.downloads import ignore_all_but
 from tests.kubeflow.cluster import IMAGES, by_kind, jobs_of, variables_of
-from tests.support import GPT2
+from tests.support import GPT2, status_of
 
 REPOSITORY = ["README.md", "data/2013/0.parquet", "images/a.png", "math.bin", "math.idx", "train.jsonl"]
 REPOSITORY += ["sample/10BT/0.parquet", "sample/10BT-old/0.parquet", "sample/100BT/0.parquet", "train.jsonl.bak"]
@@ -19,7 +18,7 @@ BUCKET = ["web/a/0.jsonl", "web/b/0.jsonl", "web-old/a/0.jsonl", "v1.2/0.jsonl",
 
 def downloaded(capsys, uri, *arguments):
     job = ["--name", "demo", *IMAGES, "--tokenizer", GPT2, "--script", "/a.py", "--dataset-uri", uri]
-    assert main(["kubeflow", *job, *arguments]) == 0
+    assert status_of("kubeflow", *job, *arguments) == 0
     variables = variables_of(jobs_of(by_kind(capsys.readouterr().out))["dataset-initializer"])
     ignored = [pattern.strip() for pattern in variables.get("IGNORE_PATTERNS", "").split(",") if pattern.strip()]
     if uri.startswith("hf://"):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from prebake import Dataset
 from prebake.builder.indexing import indexed
 from prebake.documents import DocumentBatch
 from prebake.identity import number_of
-from prebake.loading.dataset import Dataset
 from prebake.recipe.schema import RowSettings
 from prebake.store.folder import Folder
 from prebake.store.index import Index, Listing, TaskEntry

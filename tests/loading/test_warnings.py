@@ -6,9 +6,8 @@ import json
 import pytest
 
 import prebake
-from prebake.cli import main
 from prebake.torch import Loader
-from tests.support import SMOL, write_jsonl
+from tests.support import SMOL, status_of, write_jsonl
 
 WARNINGS = ("2 are cut and 1 dropped, of 9", "of a message is not read (9 times)", "1 set aside")
 
@@ -38,19 +37,19 @@ def test_every_command_shows_the_same_warnings(chats, data, capsys, tmp_path):
     prepare += ["--overlong", "cut"]
     for command in (prepare, ["info", out], ["show", out], ["show", out, "--row", "0"]):
         capsys.readouterr()
-        assert main(command) == 0
+        assert status_of(*command) == 0
         lines = [line for line in capsys.readouterr().err.splitlines() if "an unchanged run" not in line]
         assert [line.partition("warning: ")[2] for line in lines] == expected
-    main(prepare)
+    status_of(*prepare)
     assert "too long   2 cut and 1 dropped, at a seq_len of 64" in capsys.readouterr().out
-    main([*prepare, "--json"])
+    status_of(*prepare, "--json")
     assert json.loads(capsys.readouterr().out)["warnings"] == expected
-    main(["report", out, "-o", str(tmp_path / "report.html")])
+    status_of("report", out, "-o", tmp_path / "report.html")
     assert all(warning in html.unescape((tmp_path / "report.html").read_text()) for warning in expected)
 
 
 def test_a_preview_warns_of_the_records_that_it_read(chats, capsys):
-    main(["show", str(chats), "--tokenizer", SMOL, "--on-error", "skip"])
+    status_of("show", chats, "--tokenizer", SMOL, "--on-error", "skip")
     assert capsys.readouterr().err.count(WARNINGS[1]) == 1
 
 

@@ -4,8 +4,7 @@ import decimal
 import pyarrow as pa
 import pytest
 
-from prebake import readers
-from prebake.errors import DataError, UsageError
+from prebake import DataError, UsageError, readers
 from tests.readers.reading import placed, put, records, source_of, tasks_of, texts, units, write_table
 from tests.support import sentences
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prebake.errors import DataError, UsageError
+from prebake import DataError, UsageError
 from tests.readers.reading import placed, put, records, texts, units
 
 CELL = st.text('ab ,;\t"\n港', max_size=8)

@@ -11,8 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prebake import readers
-from prebake.errors import DataError
+from prebake import DataError, readers
 from tests.readers.reading import put, records, source_of, tasks_of, texts, write_table
 from tests.support import sentences, write_jsonl
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prebake.errors import DataError
+from prebake import DataError
 from prebake.readers import stored
 from prebake.readers.json_values import array_as_lines
 from tests.readers.reading import placed, put, records, texts, units

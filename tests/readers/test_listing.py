@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from prebake import readers
-from prebake.errors import DataError
+from prebake import DataError, readers
 from tests.readers.reading import put, source_of
 
 

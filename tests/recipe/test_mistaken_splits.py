@@ -4,8 +4,7 @@ import datasets
 import pytest
 
 import prebake
-from prebake.cli import main
-from tests.support import GPT2, GPT2_END, reference
+from tests.support import GPT2, GPT2_END, reference, status_of
 
 
 def test_validation_paths_hold_out_the_validation_split_of_a_saved_dataset(tmp_path, capsys):
@@ -19,5 +18,5 @@ def test_validation_paths_hold_out_the_validation_split_of_a_saved_dataset(tmp_p
         assert document.input_ids.tolist() == [*reference(GPT2).encode(f"Saved as {name}.").ids, GPT2_END]
     with pytest.raises(prebake.UsageError, match='pass split="validation"'):
         data.documents("validation")
-    assert main(["show", str(tmp_path / "out"), "--dropped", "--held-out"]) == 2
+    assert status_of("show", tmp_path / "out", "--dropped", "--held-out") == 2
     assert "Leave out --held-out" in capsys.readouterr().err

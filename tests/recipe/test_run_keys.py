@@ -6,8 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import prebake
-from prebake.cli import main
-from tests.support import GPT2, gpt2_ids, ids_of, reference, sentences, write_jsonl
+from tests.support import GPT2, gpt2_ids, ids_of, reference, sentences, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -29,7 +28,7 @@ def test_a_validation_file_is_held_out_whole_even_from_the_folder_that_holds_it(
     assert ids_of(data.documents("logs", "validation")) == gpt2_ids(DEV)
     assert data.documents(split="validation")[2].origin.file.endswith("dev.jsonl")
     assert list(data.info()["sources"]) == ["logs"]
-    assert main(["verify", str(folder / "out"), "--retokenize", "--workers", "1"]) == 0
+    assert status_of("verify", folder / "out", "--retokenize", "--workers", "1") == 0
 
     data = prebake.prepare(folder / "recipe.yaml", folder / "out", workers=1, validation=0.2)
     held_out = ids_of(data.documents(split="validation"))
@@ -40,7 +39,7 @@ def test_a_validation_file_is_held_out_whole_even_from_the_folder_that_holds_it(
     capsys.readouterr()
     train, dev = (str(folder / f"data/{name}.jsonl") for name in ("train", "dev"))
     for split, texts in (([], TRAIN), (["--held-out"], DEV)):
-        main(["show", train, "--tokenizer", GPT2, "--validation-paths", dev, "--json", *split])
+        status_of("show", train, "--tokenizer", GPT2, "--validation-paths", dev, "--json", *split)
         assert [shown["input_ids"] for shown in json.loads(capsys.readouterr().out)] == gpt2_ids(texts[:3])
 
 
@@ -91,19 +90,19 @@ def test_too_many_bad_records_fail_and_publish_nothing(tmp_path, capsys):
         "--workers",
         "1",
     ]
-    assert main([*command, "--max-bad-records", "0.09"]) == 1
+    assert status_of(*command, "--max-bad-records", "0.09") == 1
     assert "1 bad records of 10" in capsys.readouterr().err
     assert (tmp_path / "out/rejects.jsonl").exists() and not (tmp_path / "out/manifest.json").exists()
-    assert main([*command, "--max-bad-records", "0.1"]) == 0
+    assert status_of(*command, "--max-bad-records", "0.1") == 0
     assert "0 built, 1 reused" in capsys.readouterr().out
-    assert main([*command, "--max-bad-records", "0"]) == 1
+    assert status_of(*command, "--max-bad-records", "0") == 1
 
 
 @pytest.mark.parametrize("flag", ["--add-special-tokens", "--add_special_tokens"])
 def test_any_recipe_adds_special_tokens(tmp_path, flag):
     path, tokens = write_jsonl(tmp_path / "a.jsonl", ["a<tool>b"]), ["<tool>", "<end>"]
     command = ["prepare", str(path), "-o", str(tmp_path / "out"), "--tokenizer", GPT2, "--workers", "1"]
-    assert main([*command, flag, *tokens, "--end-token", "<end>"]) == 0
+    assert status_of(*command, flag, *tokens, "--end-token", "<end>") == 0
     extended = Tokenizer.from_str(reference(GPT2).to_str())
     extended.add_special_tokens(tokens)
     data = prebake.open(tmp_path / "out")

@@ -12,10 +12,9 @@ import numpy as np
 import pytest
 
 import prebake
-from prebake.cli import main
 from prebake.records.transform.functions import pickle_function
 from tests.readers.reading import put
-from tests.support import GPT2, gpt2_ids, ids_of, sentences, write_jsonl
+from tests.support import GPT2, gpt2_ids, ids_of, sentences, status_of, write_jsonl
 
 CELL = """
 import dataclasses, functools, logging, re
@@ -142,7 +141,7 @@ def test_a_closure_gives_several_records_and_counted_reasons(tmp_path, capsys):
     }
     assert re.search(r"test_functions.py, line \d+: KeyError", (tmp_path / "rejects.jsonl").read_text())
     assert b"pickled" not in (tmp_path / "manifest.json").read_bytes()
-    assert main(["verify", str(tmp_path), "--retokenize"]) == 2
+    assert status_of("verify", tmp_path, "--retokenize") == 2
     assert "had records from Python" in capsys.readouterr().err
 
 
@@ -165,7 +164,7 @@ def test_a_file_that_the_transform_reads_is_watched(tmp_path, monkeypatch):
     flags = ["--tokenizer", GPT2, "--transform", "unseen.py:keep", "--transform-files", "tests", "--workers", "1"]
     for known in (1, 2):
         (tmp_path / f"tests/{known}.txt").write_text(texts[known - 1])
-        assert main(["prepare", "d.jsonl", *flags, "-o", "out"]) == 0
+        assert status_of("prepare", "d.jsonl", *flags, "-o", "out") == 0
         assert ids_of(prebake.open("out").documents()) == gpt2_ids(texts[known:])
     with pytest.raises(prebake.UsageError, match="in transform_files: no such file"):
         prebake.prepare("d.jsonl", "out", tokenizer=GPT2, transform="unseen.py:keep", transform_files="nowhere")
@@ -228,7 +227,7 @@ def test_what_a_transform_opens_or_imports_is_watched_unasked(tmp_path, monkeypa
     calls = (tmp_path / "log.txt").read_text()
     prepared("lists/a", texts[0])
     assert (tmp_path / "log.txt").read_text() == calls
-    assert main(["clean", "out"]) == 0
+    assert status_of("clean", "out") == 0
     assert prepared("lists/a", texts[-1]) == gpt2_ids([f"{text}!" for text in texts[:-1]])
     assert prepared("lists/b", texts[-2]) == gpt2_ids([f"{text}!" for text in texts[:-2]])
     assert prepared("shared/house_style.py", "END = '...'") == gpt2_ids([f"{text}..." for text in texts[:-2]])

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from prebake.errors import BadRecord, UsageError
+from prebake import UsageError
+from prebake.errors import BadRecord
 from tests.records.helpers import encode, shown
 from tests.support import GPT2, SMOL, reference
 

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import prebake
-from prebake import messages
-from prebake.errors import BadRecord, DataError
+from prebake import DataError, messages
+from prebake.errors import BadRecord
 from tests.records.helpers import encode, ids, shown
 from tests.support import GPT2, ROOT, SMOL, ids_of, reference, sentences, write_jsonl
 

@@ -7,8 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import prebake
-from prebake.cli import main
-from tests.support import GPT2, SMOL, reference, sentences, write_jsonl
+from tests.support import GPT2, SMOL, reference, sentences, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -114,7 +113,7 @@ def test_naming_one_side_fine_tunes_on_it(tmp_path):
     assert {name: (str(one), one.chosen) for name, one in found.items()} == dict.fromkeys(
         named, (PROMPT + trained("Low."), None)
     )
-    assert main(["verify", str(tmp_path / "out"), "--retokenize", "--workers", "1"]) == 0
+    assert status_of("verify", tmp_path / "out", "--retokenize", "--workers", "1") == 0
 
 
 def test_a_question_or_a_system_prompt_makes_a_chat_and_plain_strings_are_warned_of(prepare):
@@ -279,7 +278,7 @@ def test_pairs_of_one_prompt_share_a_split(folder):
     train, held_out = ({r["prompt"] for r in records_of(data.documents(split=s))} for s in ("train", "validation"))
     assert train and held_out and not train & held_out
     assert [one.margin for one in data.documents()] == [record["margin"] for record in records_of(data.documents())]
-    assert main(["verify", str(folder / "out"), "--retokenize", "--workers", "1"]) == 0
+    assert status_of("verify", folder / "out", "--retokenize", "--workers", "1") == 0
 
 
 def test_prepared_and_streamed_rows_hold_each_pair_with_its_origin(folder):
@@ -324,13 +323,13 @@ def test_show_info_and_the_report_give_both_sides(folder, capsys):
         [out, "--row", "3"],
         [str(folder / "pairs.jsonl"), "--tokenizer", GPT2, "-n", "1"],
     ):
-        assert main(["show", *source, "--json"]) == 0
+        assert status_of("show", *source, "--json") == 0
         chosen, rejected = json.loads(capsys.readouterr().out)
         record = RECORDS[chosen["origin"]["line"] - 1]
         assert [(side["side"], side["input_ids"], side["margin"]) for side in (chosen, rejected)] == [
             (side, ids(record, side), record["margin"]) for side in ("chosen", "rejected")
         ]
-    assert main(["show", out]) == main(["info", out]) == main(["report", out, "-o", str(folder / "r.html")]) == 0
+    assert status_of("show", out) == status_of("info", out) == status_of("report", out, "-o", folder / "r.html") == 0
     said, page = capsys.readouterr(), (folder / "r.html").read_text()
     assert said.out.count(", rejected: ") == 3
     assert "the longer one in 90.0%" in said.out
@@ -341,13 +340,13 @@ def test_show_info_and_the_report_give_both_sides(folder, capsys):
 
 @pytest.mark.parametrize("flags", [[], ["--no-shuffle"]])
 def test_the_export_carries_both_sides_and_the_margin(folder, tmp_path, flags):
-    assert main(["export", str(folder / "out"), "--to", "parquet", "-o", str(tmp_path / "p"), *flags]) == 0
+    assert status_of("export", folder / "out", "--to", "parquet", "-o", tmp_path / "p", *flags) == 0
     table, records = pq.read_table(tmp_path / "p").to_pydict(), records_of(prebake.open(folder / "out").documents())
     for side in ("chosen", "rejected"):
         assert table[f"{side}_input_ids"] == [ids(record, side) for record in records]
         assert all(labels[:3] == [-100] * 3 and labels[-1] == 50256 for labels in table[f"{side}_labels"])
     assert table["margin"] == [record["margin"] or 0 for record in records]
-    assert main(["export", str(folder / "out"), "--to", "mds", "-o", str(tmp_path / "m")]) == 2
+    assert status_of("export", folder / "out", "--to", "mds", "-o", tmp_path / "m") == 2
 
 
 def test_a_run_with_another_seq_len_repeats_no_pair_and_loses_none(folder):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from prebake.errors import UsageError
+from prebake import UsageError
 from prebake.tokenizer.decoding import marked_pieces
 from prebake.tokenizer.engine import Engine
 from prebake.tokenizer.fast import Fast

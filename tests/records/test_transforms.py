@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from prebake.errors import UsageError
+from prebake import UsageError
 from prebake.records.encoder import Encoder
 from prebake.records.transform.code import collect_transform
 from prebake.records.transform.running import Transform

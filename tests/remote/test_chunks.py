@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from prebake.errors import MissingFile, StorageError
+from prebake import StorageError
+from prebake.errors import MissingFile
 from prebake.identity import checksum_of
 from prebake.store import cache as cache_module
 from prebake.store.cache import ChunkCache

@@ -10,8 +10,7 @@ import sys
 
 import pytest
 
-from prebake import files
-from prebake.errors import StorageError
+from prebake import StorageError, files
 from prebake.files import remote
 from tests.services.fixtures import use_s3
 from tests.services.seaweed import KEY_ID, PUBLIC_BUCKET, SECRET

@@ -10,8 +10,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from prebake import files
-from prebake.errors import StorageError, UsageError
+from prebake import StorageError, UsageError, files
 from prebake.files import remote
 from prebake.files.remote import client
 from tests.services.seaweed import KEY_ID, PUBLIC_BUCKET, SECRET, boto_client

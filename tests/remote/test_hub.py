@@ -1,7 +1,6 @@
 import pytest
 
-from prebake import files
-from prebake.errors import DataError, StorageError, UsageError
+from prebake import DataError, StorageError, UsageError, files
 from prebake.readers.hub import list_dataset
 from prebake.recipe.schema import Source
 from tests.services.hub import DATASET

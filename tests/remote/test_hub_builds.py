@@ -10,13 +10,12 @@ import pytest
 from pyarrow import parquet
 
 import prebake
-from prebake import cli
+from prebake import StorageError, UsageError
 from prebake.builder import hub_listings
-from prebake.errors import StorageError, UsageError
 from prebake.files import remote
 from prebake.recipe.schema import Source
 from tests.services.hub import DATASET
-from tests.support import GPT2, gpt2_ids, ids_of, reference, sentences
+from tests.support import GPT2, gpt2_ids, ids_of, reference, sentences, status_of
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 
@@ -154,7 +153,7 @@ def test_an_fms_config_keeps_whether_there_is_a_test_split(hub, recipe, tmp_path
     assert len(prebake.prepare(config, out, **settings).documents(split="validation")) == 3
     go_offline(monkeypatch)
     flags = ["--tokenizer", recipe["tokenizer"], "--end-token", recipe["end_token"]]
-    assert cli.main(["prepare", str(config), "-o", str(out), *flags]) == 0
+    assert status_of("prepare", config, "-o", out, *flags) == 0
 
 
 def test_a_partial_split_is_among_the_stored_warnings(hub, recipe, tmp_path, caplog):

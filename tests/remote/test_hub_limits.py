@@ -5,8 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from prebake import files
-from prebake.errors import StorageError, UsageError
+from prebake import StorageError, UsageError, files
 from prebake.files.remote import client
 from prebake.readers import list_files
 from prebake.readers.converted import partial_split_warnings

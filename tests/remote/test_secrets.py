@@ -15,10 +15,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import prebake
-from prebake import cli, files
-from prebake.errors import PrebakeError
+from prebake import PrebakeError, files
 from tests.services.web import Static
-from tests.support import GPT2, gpt2_ids, ids_of, reference, sentences, write_jsonl
+from tests.support import GPT2, gpt2_ids, ids_of, reference, sentences, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 
@@ -128,7 +127,7 @@ def test_workers_builders_and_pickled_rows_read_and_no_file_holds_a_secret(serve
     first = in_new_process("[rows[0]['input_ids'].tolist() for rows in it]", pickle.dumps([opened, streamed]))
     assert first == [data.rows()[0]["input_ids"].tolist(), streamed[0]["input_ids"].tolist()]
     assert SECRET.encode() not in pickle.dumps(data.rows())
-    assert cli.main(["report", server.address("out", password, signature), "-o", f"{tmp_path}/report.html"]) == 0
+    assert status_of("report", server.address("out", password, signature), "-o", f"{tmp_path}/report.html") == 0
     assert not leaks(server.folder / "out") + leaks(tmp_path)
     assert SECRET not in "".join([*capfd.readouterr(), repr(opened), repr(streamed)])
 
@@ -165,7 +164,7 @@ KUBEFLOW = ["--name", "n", "--image", "i", "--trainer-image", "i", "--script", "
 def test_a_mistake_in_a_command_repeats_no_secret(words, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("logging.Logger.manager.loggerDict", {})  # the command sets up its own logger
-    assert cli.main(words) == 2
+    assert status_of(*words) == 2
     assert SECRET not in "".join(capsys.readouterr())
 
 

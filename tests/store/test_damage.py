@@ -8,7 +8,6 @@ import pytest
 from msgspec.structs import replace
 
 import prebake
-from prebake.cli import main
 from prebake.dedupe.census import count_repeats
 from prebake.loading.dataset import stored_of
 from prebake.migrations.shards import _written_the_old_way
@@ -17,7 +16,7 @@ from prebake.store.checksums import CHUNK, encode_checksums
 from prebake.store.folder import INDEX, Folder
 from prebake.store.manifest import read_manifest
 from tests.loading.made import replace_shard
-from tests.support import GPT2, sentences, write_jsonl
+from tests.support import GPT2, sentences, status_of, write_jsonl
 
 PAIRS = [{"prompt": text[:30], "completion": text[30:] + "."} for text in sentences(3000, longest=200)]
 
@@ -102,7 +101,7 @@ def test_the_loader_and_export_stop_at_damage(out, tmp_path, capsys):
     flip(only(out, "shards"), 300_000)
     with pytest.raises(prebake.StorageError, match="wrong checksum"):
         list(prebake.torch.Loader(prebake.open(out).rows(), 4, drop_last=False))
-    assert main(["export", str(out), "--to", "parquet", "-o", str(tmp_path / "export")]) == 1
+    assert status_of("export", out, "--to", "parquet", "-o", tmp_path / "export") == 1
     assert "wrong checksum" in capsys.readouterr().err
     assert not list(tmp_path.glob("export/**/*.parquet"))
 
@@ -157,12 +156,12 @@ def test_a_stream_builds_again_what_is_damaged_in_its_cache(tmp_path, caplog):
 )
 def test_verify_names_a_damaged_index_or_page_and_its_advice_works(out, prepared, kind, spoil, capsys):
     spoil(path := only(out, kind))
-    assert main(["verify", str(out)]) == 1
+    assert status_of("verify", out) == 1
     assert path.name in (said := capsys.readouterr().err) and "run prebake prepare" in said
     if kind == INDEX:
         shards = list((out / "shards").iterdir())
-        assert main(["clean", str(out)]) == 1
+        assert status_of("clean", out) == 1
         assert list((out / "shards").iterdir()) == shards
     path.unlink(missing_ok=True)
     prebake.prepare(prepared.parent / "d.jsonl", out, tokenizer=GPT2, seq_len=1024, workers=1)
-    assert main(["verify", str(out)]) == 0
+    assert status_of("verify", out) == 0

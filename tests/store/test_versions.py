@@ -5,8 +5,7 @@ import json
 import pytest
 
 import prebake
-from prebake.cli import main
-from tests.support import GPT2, dataset_files, gpt2_ids, ids_of, sentences, write_jsonl
+from tests.support import GPT2, dataset_files, gpt2_ids, ids_of, sentences, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -26,17 +25,17 @@ def test_replaced_versions_open_until_they_are_cleaned(tmp_path, capsys):
 
     before = dataset_files(out)
     (leftover := out / "shards" / f"{'0' * 32}.safetensors").write_bytes(b"of a run that was killed")
-    assert main(["clean", str(out)]) == 0
+    assert status_of("clean", out) == 0
     assert "Unused files removed: " in capsys.readouterr().out
     assert not leftover.exists()
     assert dataset_files(out) == before
-    assert main(["clean", str(out), "--keep", "0123456789abcdef"]) == 1
-    assert main(["clean", str(out), "--keep", versions[0], "--dry-run"]) == 0
+    assert status_of("clean", out, "--keep", "0123456789abcdef") == 1
+    assert status_of("clean", out, "--keep", versions[0], "--dry-run") == 0
     listed = capsys.readouterr().out
     assert dataset_files(out) == before
     assert f"Versions to remove: {versions[1]}." in listed
 
-    assert main(["clean", str(out), "--keep", versions[0]]) == 0
+    assert status_of("clean", out, "--keep", versions[0]) == 0
     removed = before.keys() - dataset_files(out).keys()
     assert {f"{out}/{path}" for path in removed} == {
         line for line in listed.splitlines()[:-2] if "/.prebake/" not in line

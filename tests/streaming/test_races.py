@@ -8,9 +8,8 @@ import pytest
 
 import prebake
 from prebake.builder import prepare as pipeline
-from prebake.cli import main
 from prebake.streaming import listing
-from tests.support import GPT2, gpt2_ids, ids_of, write_jsonl
+from tests.support import GPT2, gpt2_ids, ids_of, status_of, write_jsonl
 
 SETTINGS = {"tokenizer": GPT2, "packing": "none", "shuffle": False, "workers": 1}
 
@@ -30,7 +29,7 @@ def test_a_caller_gets_its_own_dataset_when_another_recipe_publishes_just_after_
 
     monkeypatch.setattr(pipeline, "prepare", overtaken)
     assert ids_of(prebake.prepare(ours, tmp_path / "out", **SETTINGS).documents()) == gpt2_ids(["ours"])
-    main(["prepare", str(ours), "-o", str(tmp_path / "out"), "--tokenizer", GPT2, "--workers", "1", "--json"])
+    status_of("prepare", ours, "-o", tmp_path / "out", "--tokenizer", GPT2, "--workers", "1", "--json")
     assert json.loads(capsys.readouterr().out)["documents"] == 1
 
 

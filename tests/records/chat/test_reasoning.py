@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import prebake
-from prebake.errors import UsageError
+from prebake import UsageError
 from prebake.messages import DIVIDED, KEPT_AS_TEXT, NO_REPLY
 from prebake.records.chat.dialect import Dialect
 from prebake.records.templates import settle_template
