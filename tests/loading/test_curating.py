@@ -362,3 +362,17 @@ def test_the_same_records_in_another_folder_are_no_change(web, way, tmp_path_fac
     elsewhere = Web(tmp_path_factory.mktemp("elsewhere"), web.tokenizer)
     rest = tokens_of(read(resumed(elsewhere.rows(way, where="score >= 2"), batches)))
     assert sorted(seen + rest) == web.tokens(scored(2))
+
+
+def test_an_edited_column_is_noticed_without_the_earlier_version(web):
+    batches = batches_of(web.rows("open", where="score >= 2", shuffle=False))
+    seen, state = tokens_of(read(batches, 20)), batches.state_dict()
+    [*_, record] = (one for one in web.records[:10] if one["score"] is not None and one["score"] < 2)
+    record["score"] = 4.5
+    web.write()
+    batches = batches_of(web.rows("open", where="score >= 2", shuffle=False))
+    run_here("clean", web.folder / "out", "--old-versions")
+    with pytest.raises(prebake.UsageError, match="reread"):
+        batches.load_state_dict(state, allow_changes=True)
+    batches.load_state_dict(state, allow_changes="reread")
+    assert {*seen, *tokens_of(read(batches))} == set(web.tokens(scored(2)))

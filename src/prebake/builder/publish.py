@@ -135,12 +135,15 @@ def _source_entry(number: int, units: list[BuiltUnit], queue: TaskQueue, known: 
 
 
 def _with_values(entry: SourceEntry, queue: TaskQueue) -> SourceEntry:
-    """The entry with the tokens of each value of its kept columns. Its shards must have their final drop lists."""
+    """The entry with all facts of its kept columns. Its shards must have their final drop lists."""
     if not entry.columns:
         return entry
-    counted = in_batches(queue.builder.folder, queue.on_workers, count_values, entry.shards, list(entry.columns))
-    values = {name: dict(summed(some[name] for some in counted) or {}) for name in entry.columns}
-    return replace(entry, columns={name: replace(facts, values=values[name]) for name, facts in entry.columns.items()})
+    found = list(in_batches(queue.builder.folder, queue.on_workers, count_values, entry.shards, list(entry.columns)))
+    columns = {}
+    for name, facts in entry.columns.items():
+        values, digest = summed(some[name].tokens for some in found), sum(some[name].digest for some in found)
+        columns[name] = replace(facts, values=dict(values or {}), digest=f"{digest:x}")
+    return replace(entry, columns=columns)
 
 
 def recorded_recipe(settings: BuildSettings) -> dict[str, Any]:

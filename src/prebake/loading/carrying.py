@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from prebake.errors import MissingFile
 from prebake.loading.order import SourceState
-from prebake.loading.selection import can_be_scanned
 from prebake.loading.sources import Data, Gone, OutlinedSource, Source, Unit, Units
 from prebake.order.arrays import Ints, groups, offsets_of
 from prebake.order.progress import WHOLE, Progress, expanded
@@ -101,7 +100,7 @@ def edited_tasks(progress: Progress, old: Source, new: Source, columns: Collecti
 
     Other values in these kept `columns` count too.
     """
-    if old.fingerprint.content and new.fingerprint.content:
+    if old.fingerprint.content and new.fingerprint.content and not columns:
         return
     places, kept = same_tasks(old, new), old.found if isinstance(old, EarlierSource) else old
     for task in (*progress.spans, *np.flatnonzero(progress.finished).tolist()):
@@ -124,23 +123,14 @@ def _is_restamped(old: Source, task: int, new: Source, place: int) -> bool:
 
 
 def revalued_tasks(old: Source, new: Source, state: SourceState, progress: Progress) -> list[int]:
-    """The `old` tasks in which the columns that a state chose by are not known to be as in the `new` version.
-
-    Two finished versions are compared whole. Otherwise the files tell, and the tasks that the `progress` has begun.
-    """
+    """The `old` tasks in which the columns that a state chose by are not known to be as in the `new` version."""
     if not (isinstance(old, EarlierSource) and (names := state.selection.columns)):
         return []
-    if not (old.found and old.found.version == state.version and old.found.totals and can_be_scanned(new)):
-        doubtful = (same_tasks(old, new) == NO_TASK) | (old.by_key == NO_TASK)
-        edited = list(edited_tasks(progress, old, new, names))
-        return np.flatnonzero(doubtful | _in_same_files(old.column("keys"), edited)).tolist()
-    if (key := ("revalued", state.version, names)) not in new.shared:
-        new.shared[key] = [
-            task
-            for task, place in enumerate(same_tasks(old, new).tolist())
-            if place == NO_TASK or not _same_values(old, Piece(task), new, Piece(place), names)
-        ]
-    return list(new.shared[key])
+    if not old.found and old.fingerprint == new.fingerprint and old.fingerprint.content:
+        raise Gone  # only the columns can differ, and no file's size tells where
+    doubtful = (same_tasks(old, new) == NO_TASK) | (old.by_key == NO_TASK)
+    edited = list(edited_tasks(progress, old, new, names))
+    return np.flatnonzero(doubtful | _in_same_files(old.column("keys"), edited)).tolist()
 
 
 def _same_values(old: Source, piece: Piece, new: Source, other: Piece, names: Collection[str]) -> bool:
@@ -314,5 +304,6 @@ def _distinct(numbers: Ints) -> Ints:
 def _is(source: Source, state: SourceState) -> bool:
     ours, theirs = source.fingerprint, state.fingerprint
     if ours.content and theirs.content:
-        return (ours.shape, ours.content) == (theirs.shape, theirs.content)
+        same_values = all(source.digests.get(name) == state.digests.get(name) for name in state.selection.columns)
+        return same_values and (ours.shape, ours.content) == (theirs.shape, theirs.content)
     return source.version == state.version and (ours.shape, ours.plan) == (theirs.shape, theirs.plan)

@@ -20,7 +20,7 @@ from prebake.loading.carrying import (
 )
 from prebake.loading.order import Order, SourceState
 from prebake.loading.reading import Reading
-from prebake.loading.selection import Selection, can_be_scanned, selected_spans
+from prebake.loading.selection import Selection, selected_spans
 from prebake.loading.sources import NO_VALUE, Gone, Source
 from prebake.loading.state import (
     reading_settings,
@@ -169,7 +169,7 @@ def _carried(order: Order, source: Source, state: SourceState, reread: bool) -> 
         if not reread:
             raise needs_earlier_version(order, source.base) from None
         return []
-    state = replace(state, fingerprint=ours, version=source.version)
+    state = replace(state, fingerprint=ours, version=source.version, digests=source.digests)
     both = (state.selection, progress), (Selection(), exact)
     return [replace(state, selection=selection, progress=own.encode()) for selection, own in both if own]
 
@@ -214,17 +214,14 @@ def _selected(progress: Progress, source: Source, tasks: Iterable[int], split: S
 
 
 def has_other_values(order: Order, source: Source, state: SourceState) -> bool:
-    """Whether a column by which a state chose its documents has been edited since, as far as its progress tells."""
-    if source.version == state.version or not state.selection.columns:
+    """Whether a column by which a state chose its documents has changed. Of a growing source, only what was read."""
+    if source.version == state.version or not (names := state.selection.columns):
         return False
-    if not can_be_scanned(source):
-        if not (state.progress and (old := earlier_source(order, source, state))):
-            return False
-        return any(True for _ in edited_tasks(Progress.decode(state.progress), old, source, state.selection.columns))
-    if (key := ("other values", state.version, state.selection.columns)) not in source.shared:
-        old = earlier_source(order, source, state)
-        source.shared[key] = bool(old and revalued_tasks(old, source, state, Progress.none(len(old.by_key))))
-    return bool(source.shared[key])
+    if source.digests and state.digests:
+        return any(source.digests.get(name) != state.digests.get(name) for name in names)
+    if not (state.progress and (old := earlier_source(order, source, state))):
+        return False
+    return any(True for _ in edited_tasks(Progress.decode(state.progress), old, source, names))
 
 
 def _merged(states: Sequence[SourceState]) -> list[SourceState]:

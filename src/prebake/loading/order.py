@@ -46,6 +46,7 @@ class SourceState(msgspec.Struct, frozen=True, array_like=True):
     selection: Selection = Selection()
     repeat: int = 1
     parts: tuple[str, ...] = ()  # of what was read earlier: the sources for which it holds, if not for all
+    digests: dict[str, str] = {}  # of its kept columns, if it was finished
 
     def bears_on(self, reading: Reading) -> bool:
         named = not self.parts or reading.source.name in self.parts

@@ -65,6 +65,11 @@ class Source:
         """The name of the source in the recipe."""
         return self.name.removesuffix(f"/{self.value or NO_VALUE}") if self.by else self.name
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """What stands for the values of each kept column, once those are known."""
+        return {name: facts.digest for name, facts in self.kept.items() if facts}
+
     @cached_property
     def shared(self) -> dict[Any, Any]:
         """What the parts of a source work out once for all of them."""

@@ -142,7 +142,8 @@ def setup_of(order: Order, stage: int) -> Setup:
 def source_state(reading: Reading, listing: bytes = b"") -> SourceState:
     source, settings = reading.source, reading_settings(reading.settings)
     how = settings, reading.sizes, reading.key, reading.epoch, reading.progress
-    return SourceState(source.fingerprint, source.version, *how, listing, reading.selection, reading.repeat)
+    chosen = reading.selection, reading.repeat
+    return SourceState(source.fingerprint, source.version, *how, listing, *chosen, digests=source.digests)
 
 
 def vocabulary(root: str, entry: TokenizerEntry, size: int | None = None) -> Vocabulary:

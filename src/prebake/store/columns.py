@@ -1,4 +1,4 @@
-"""The columns that a source's `keep` names, in one file beside each shard. No state depends on them."""
+"""The columns that a source's `keep` names, in one file beside each shard."""
 
 import functools
 from collections import Counter
@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from prebake import identity
 from prebake.order.arrays import Ints
 from prebake.store.drops import kept_documents
 from prebake.store.folder import COLUMNS, Folder
@@ -77,15 +78,22 @@ def with_columns(folder: Folder, shard: Shard, columns: Mapping[str, Column]) ->
 Tokens = Counter[str] | None  # the train tokens of each value, or None once the values are too many or are fractions
 
 
-def count_values(folder: Folder, shards: Sequence[Shard], names: Sequence[str]) -> dict[str, Tokens]:
-    """What `ColumnFacts.values` says of these shards."""
-    totals: dict[str, Tokens] = {name: Counter() for name in names}
+class Counted(NamedTuple):
+    tokens: Tokens
+    digest: int  # a sum, so that it does not matter how the shards are divided among workers
+
+
+def count_values(folder: Folder, shards: Sequence[Shard], names: Sequence[str]) -> dict[str, Counted]:
+    """What these shards add to the `ColumnFacts` of each column."""
+    totals = {name: Counted(Counter(), 0) for name in names}
     for shard in shards:
-        if shard.train.documents and any(tokens is not None for tokens in totals.values()):
-            kept, columns = kept_documents(folder, shard, "train"), read_columns(folder, shard)
-            lengths = np.diff(ShardReader(folder.open(shard)).offsets())[kept]
-            for name in (name for name, tokens in totals.items() if tokens is not None):
-                totals[name] = summed([totals[name], _tokens(columns[name], kept, lengths)])
+        kept, columns = kept_documents(folder, shard, "train"), read_columns(folder, shard)
+        lengths = np.diff(ShardReader(folder.open(shard)).offsets())[kept]
+        for name, (tokens, digest) in totals.items():
+            column = columns[name]
+            tokens = None if tokens is None else summed([tokens, _tokens(column, kept, lengths)])
+            own = identity.number_of(shard.digest, identity.checksum_of(column.values.data), column.labels)
+            totals[name] = Counted(tokens, digest + own)
     return totals
 
 

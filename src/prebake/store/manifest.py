@@ -39,6 +39,7 @@ class ColumnFacts(msgspec.Struct, frozen=True):
     # The train tokens of each value, as text: booleans are true and false, and "" is missing. Empty if there are over
     # 1,000 values, or fractions.
     values: dict[str, int] = {}
+    digest: str = ""  # stands for every document's value, so that a run which chooses by the column notices an edit
 
 
 class Totals(msgspec.Struct, frozen=True):
