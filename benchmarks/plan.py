@@ -21,15 +21,15 @@ from prebake.api import load_recipe
 from prebake.builder import prepare as pipeline
 from prebake.builder import queue
 from prebake.builder.inputs import find_inputs
-from prebake.builder.parts import Part, share_of
 from prebake.builder.plan import make_plan
 from prebake.builder.queue import finished
+from prebake.builder.schedule import Part, share_of
 from prebake.identity import key_of
 from prebake.places import Place
 from prebake.store.folder import LAYOUTS
 from prebake.store.index import StoredBlock
 from prebake.store.outline import RECEIPTS, BuiltUnit, Receipt, receipt_path
-from prebake.store.pages import block_key, write_page
+from prebake.store.packing import block_key, write_page
 from prebake.store.sealed import seal
 from prebake.store.shard import CompanionEntry, Counts, Shard, shard_path
 from prebake.store.tensors import Stored

@@ -25,8 +25,7 @@ from prebake.store import index
 from prebake.store.columns import Column, with_columns
 from prebake.store.folder import LAYOUTS, MANIFEST, Folder
 from prebake.store.manifest import ColumnFacts, Manifest, SourceEntry, TokenizerEntry, Totals, encode_manifest
-from prebake.store.packing import Packer
-from prebake.store.pages import PAGE_BLOCKS, write_page
+from prebake.store.packing import PAGE_BLOCKS, Packer, write_page
 from prebake.store.shard import Counts, serialize_shard, shard_path
 from prebake.store.tensors import serialize
 

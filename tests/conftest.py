@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from prebake.runtime.cores import usable_cores
+from prebake.runtime.processes import usable_cores
 
 pytest_plugins = ["tests.services.fixtures", "tests.threaded"]
 

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from prebake.builder.executors.worker import attempt
+from prebake.builder.worker import attempt
 from prebake.tokenizer.reference import Reference
 
 _references = {}
@@ -56,7 +56,7 @@ def threaded_workers(monkeypatch):
 
 
 def use_threaded_workers(monkeypatch):
-    monkeypatch.setattr("prebake.builder.executors.local.WorkerProcess", ThreadedWorker)
+    monkeypatch.setattr("prebake.builder.processes.WorkerProcess", ThreadedWorker)
     monkeypatch.setattr("prebake.builder.processes.head_start", lambda output, executor: nullcontext())
     monkeypatch.setattr("prebake.tokenizer.engine.Reference", loaded_once)
     monkeypatch.setattr("prebake.tokenizer.engine._shared", {})  # an engine remembers how much it has encoded

@@ -36,8 +36,8 @@ def prepare(
 
 def _prepare(recipe: RecipeLike, out: Path, workers: int | None, executor: str, settings: dict[str, Any]) -> "Dataset":
     from prebake.builder import prepare as pipeline
+    from prebake.builder.prepare import summarize
     from prebake.builder.progress import say
-    from prebake.builder.summary import summarize
     from prebake.loading.dataset import dataset_of
     from prebake.loading.warnings import show_warnings
     from prebake.runtime.rank import is_first_rank

@@ -1,7 +1,7 @@
 from itertools import pairwise
 
-from prebake.builder.order import building_order
 from prebake.builder.plan import BuildSettings, Plan
+from prebake.builder.schedule import building_order
 from prebake.files import FileInfo
 from prebake.order.reading import train_sizes
 from prebake.order.windows import Passes, Place

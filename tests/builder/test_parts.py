@@ -10,13 +10,13 @@ import pytest
 import prebake
 from prebake.api import load_recipe
 from prebake.builder.inputs import find_inputs
-from prebake.builder.outline import publish_outline
-from prebake.builder.parts import Part, parse_part, share_of
 from prebake.builder.plan import make_plan
+from prebake.builder.publish import publish_outline
+from prebake.builder.schedule import Part, parse_part, share_of
 from prebake.cli import main
 from prebake.files import FileInfo
 from prebake.readers import FileRange, Task
-from prebake.runtime.cores import usable_cores
+from prebake.runtime.processes import usable_cores
 from prebake.store.unfinished import Started, mark_part_done, mark_started
 from tests.services.gcs import Gcs
 from tests.support import GPT2, PREBAKE, dataset_files, run, run_here, sentences, write_jsonl
@@ -131,7 +131,7 @@ def test_parts_in_a_bucket_do_not_write_to_one_name(job, monkeypatch):
     """Google Cloud Storage allows one write a second to an object."""
     arguments, _, _ = job
     plan = make_plan(find_inputs(load_recipe(arguments[1], {"tokenizer": GPT2, "unit_size": "10kB"})))
-    monkeypatch.setattr("prebake.builder.outline._TURN_SECONDS", 600.0)  # no part tires of waiting for part 0
+    monkeypatch.setattr("prebake.builder.publish._TURN_SECONDS", 600.0)  # no part tires of waiting for part 0
     with Gcs() as server, ThreadPoolExecutor(8) as threads:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
         list(threads.map(lambda number: publish_outline("gs://bucket/out", plan, Part(7 - number, 8)), range(8)))

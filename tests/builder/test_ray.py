@@ -12,7 +12,6 @@ import pytest
 
 import prebake
 from prebake import files
-from prebake.builder.executors.view import own_view
 from tests.services.ray_nodes import ray_nodes
 from tests.support import (
     GPT2,
@@ -215,8 +214,8 @@ def test_a_programs_own_ray_writes_to_a_bucket_and_stays_up(cluster, s3, tmp_pat
 @pytest.mark.slow
 def test_the_count_of_workers_follows_the_cluster(cluster, tmp_path):
     code = (
-        "import sys, time\nfrom prebake.builder import executors, unit\n"
-        "ray = executors.start_executor('ray', unit.UnitBuilder(None, sys.argv[1]), None)\n"
+        "import sys, time\nfrom prebake.builder import queue, unit\n"
+        "ray = queue.start_executor('ray', unit.UnitBuilder(None, sys.argv[1]), None)\n"
         "print(ray.workers, flush=True)\nwhile ray.workers == 1: time.sleep(0.1)\nprint(ray.workers)\nray.close()"
     )
     environment = {**os.environ, **cluster.environment}
@@ -260,7 +259,7 @@ def test_without_an_address_a_local_cluster_keeps_to_itself(cluster, job):
 def test_a_local_cluster_gets_quiet_settings_and_the_program_gets_its_own_back(tmp_path):
     """Starts no cluster."""
     code = (
-        "import json, os, ray\nfrom prebake.builder.executors.ray_cluster import connected\nbefore = dict(os.environ)\n"
+        "import json, os, ray\nfrom prebake.builder.ray_cluster import connected\nbefore = dict(os.environ)\n"
         "ray.init = lambda *_, **__: print(json.dumps([dict(os.environ), os.listdir(os.environ['HOME'])]))\n"
         "with connected(1): pass\nassert os.environ == before"
     )
@@ -284,6 +283,8 @@ def test_a_wrong_address_is_reported_at_once(tmp_path, form, message):
 
 
 def test_a_stale_copy_of_an_input_is_not_taken_for_it(tmp_path):
+    from prebake.builder.ray import own_view  # which imports Ray
+
     path = write_jsonl(tmp_path / "d.jsonl", ["new"])
     with own_view(str(tmp_path / "out"), [[files.stat(str(path))]]) as view:
         shutil.copy2(path, tmp_path / "copy").replace(path)

@@ -15,7 +15,7 @@ import pytest
 import prebake
 from prebake.cli import main
 from prebake.documents import DocumentBatch
-from prebake.export import arrow, chunks, mds, megatron, parquet, run
+from prebake.export import chunks, mds, megatron, run, tables
 from tests.fms.configs import examples
 from tests.support import GPT2, gpt2_ids, ids_of, python_of, write_jsonl
 
@@ -42,8 +42,7 @@ def samples(folder):
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_TOKENS", 300)
-    monkeypatch.setattr(parquet, "FILE_TOKENS", 2000)
-    monkeypatch.setattr(arrow, "FILE_TOKENS", 2000)
+    monkeypatch.setattr(tables, "FILE_TOKENS", 2000)
     monkeypatch.setattr(mds, "SHARD_SIZE", 4000)
     monkeypatch.setattr(megatron, "_STEP", 7)
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prebake.cli import main
-from prebake.kubeflow.text import literal, to_yaml
+from prebake.kubeflow.job import literal, to_yaml
 from tests.kubeflow import cluster
 from tests.kubeflow.cluster import (
     IMAGES,

@@ -1,7 +1,7 @@
 import glob
 import itertools
 
-from prebake.files.patterns import matches
+from prebake.files.addresses import matches
 
 
 def test_patterns_match_what_they_match_on_a_disk(tmp_path):

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import prebake
 from prebake.cli import main
 from prebake.inspection.report import sample
-from prebake.inspection.report.counts import counts_at, neighbours
-from prebake.inspection.report.lengths import Axis, histogram
+from prebake.inspection.report.charts import Axis, histogram
+from prebake.inspection.report.sample import counts_at, neighbours
 from prebake.store.folder import Folder
 from tests.loading.made import Made, lengths, make
 from tests.support import GPT2, dataset_files, gpt2_ids, sentences, write_jsonl

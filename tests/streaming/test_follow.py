@@ -16,8 +16,8 @@ import pytest
 
 import prebake
 from prebake.api import load_recipe
-from prebake.builder.parts import Part
 from prebake.builder.prepare import prepare
+from prebake.builder.schedule import Part
 from prebake.inspection.clean import clean
 from tests.support import GPT2, GPT2_END, PREBAKE, gpt2_ids, sentences, wait_until, write_jsonl
 

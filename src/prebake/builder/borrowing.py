@@ -16,13 +16,19 @@ from prebake.images import PROCESSOR
 from prebake.recipe.schema import JUDGED_KINDS, Source
 from prebake.records.fields import is_template
 from prebake.records.serving import stored_spec
-from prebake.store.folder import Folder
+from prebake.store.companion import read_places, write_origins
+from prebake.store.folder import Folder, Lender, borrowed_name
 from prebake.store.index import joined_indexes
-from prebake.store.lenders import Lender, borrowed_name
-from prebake.store.manifest import ColumnFacts, Manifest, SourceEntry, TokenizerEntry, read_manifest, version_of
-from prebake.store.origins import read_places, write_origins
+from prebake.store.manifest import (
+    ColumnFacts,
+    Manifest,
+    SourceEntry,
+    TokenizerEntry,
+    read_manifest,
+    read_tokenizer,
+    version_of,
+)
 from prebake.store.shard import Shard, token_dtype
-from prebake.store.tokenizer import read_tokenizer
 from prebake.store.versions import read_version
 from prebake.tokenizer.finding import MAIN
 from prebake.tokenizer.spec import TokenizerSpec, vocabulary_of

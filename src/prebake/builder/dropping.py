@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from prebake import messages
 from prebake.builder.progress import say
 from prebake.builder.queue import TaskQueue
+from prebake.builder.rejects import total
 from prebake.builder.screening import announce_test_sets
-from prebake.builder.skips import total
 from prebake.builder.unit import UnitBuilder
 from prebake.dedupe.candidates import Piece
 from prebake.dedupe.census import count_repeats

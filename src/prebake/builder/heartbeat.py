@@ -1,4 +1,4 @@
-"""A build's signs of life, for followers that can only read its folder. Each part has a file of its own."""
+"""How a build tells the processes that wait for it, through files, that it is alive or why it failed."""
 
 import os
 import threading
@@ -8,15 +8,43 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from prebake import files
-from prebake.builder.failure import Failure
-from prebake.builder.parts import Part
-from prebake.errors import PrebakeError, StorageError
+from prebake.errors import DataError, PrebakeError, StorageError, UsageError, printable
 from prebake.identity import canonical
 from prebake.runtime.lease import Lease
 from prebake.store.folder import WORK
 from prebake.store.sealed import read_json
 
+_KINDS = {kind.__name__: kind for kind in (UsageError, DataError, StorageError)}
 BEAT_SECONDS = 10.0
+
+
+class Failure(msgspec.Struct):
+    """An error as that file holds it."""
+
+    attempt: str  # random, so that the same error in a later run differs from this one
+    stamp: str  # what it answers: the inputs that were being built, or one wait of a stream's reader
+    kind: str  # the public class that the error belongs to
+    message: str
+
+    @classmethod
+    def of(cls, stamp: str, error: Exception) -> "Failure":
+        kind = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), "")
+        message = str(error) if isinstance(error, PrebakeError) else f"The builder failed: {files.redact(repr(error))}"
+        return cls(os.urandom(8).hex(), stamp, kind, printable(message))
+
+    @classmethod
+    def write(cls, path: str, stamp: str, error: Exception) -> None:
+        with suppress(StorageError, OSError):  # on a full disk, each waiter finds that out for itself
+            files.write(path, [canonical(cls.of(stamp, error))])
+
+    @classmethod
+    def read(cls, path: str) -> "Failure | None":
+        with suppress(StorageError):
+            return read_json(path, cls)
+        return None
+
+    def error(self) -> PrebakeError:
+        return _KINDS.get(self.kind, PrebakeError)(self.message)
 
 
 class Heartbeat(msgspec.Struct, frozen=True):
@@ -28,13 +56,13 @@ class Heartbeat(msgspec.Struct, frozen=True):
 
 
 @contextmanager
-def beating(output: str, part: Part, lease: Lease | None) -> Iterator[None]:
+def beating(output: str, part: int, parts: int, lease: Lease | None) -> Iterator[None]:
     """Show that this part is at work, and leave its error behind if it fails while it still has its `lease`."""
-    path, ended = _path(output, part.number), threading.Event()
+    path, ended = _path(output, part), threading.Event()
 
     def write(failure: Failure | None = None) -> None:
         with suppress(StorageError):  # the build meets the same fault, and reports it
-            files.write(path, [canonical(Heartbeat(part.of, os.urandom(8).hex(), failure))])
+            files.write(path, [canonical(Heartbeat(parts, os.urandom(8).hex(), failure))])
 
     def keep_beating() -> None:
         while not ended.wait(BEAT_SECONDS):

@@ -14,13 +14,12 @@ from prebake.order.reading import validation_sizes
 from prebake.order.windows import Passes, Piece, Place, Sizes, block_edges, block_size
 from prebake.recipe.schema import SPLITS, RowSettings, Split
 from prebake.store.arranging import Overlong
+from prebake.store.companion import origins_of
 from prebake.store.folder import Folder
 from prebake.store.index import Fingerprint, Index, Listing, StoredBlock, TaskEntry, stored_sizes
 from prebake.store.manifest import SourceEntry, Totals
-from prebake.store.origins import origins_of
 from prebake.store.outline import BuiltUnit
-from prebake.store.packing import Packer
-from prebake.store.pages import PAGE_BLOCKS, write_page
+from prebake.store.packing import PAGE_BLOCKS, Packer, write_page
 from prebake.store.shard import Counts, Shard
 
 OnWorkers = Callable[[Callable[..., Any], Iterable[tuple[Any, ...]]], Iterator[Any]]  # as `TaskQueue.on_workers`

@@ -22,8 +22,7 @@ from prebake.recipe.held_out import held_out_source, reads_validation_paths
 from prebake.recipe.schema import Recipe
 from prebake.records.templates import settle_template, with_added_tokens
 from prebake.records.transform.code import TransformCode, collect_transform
-from prebake.store.manifest import read_manifest
-from prebake.store.tokenizer import read_tokenizer
+from prebake.store.manifest import read_manifest, read_tokenizer
 from prebake.tokenizer.extending import with_special_tokens
 from prebake.tokenizer.finding import TokenizerFiles
 from prebake.tokenizer.processor_config import with_processor_args

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from prebake import errors, files
-from prebake.builder.failure import Failure
+from prebake.builder.heartbeat import Failure
 from prebake.builder.progress import say
 from prebake.identity import key_of
 from prebake.runtime.lease import Lease
-from prebake.runtime.liveness import this_machine
+from prebake.runtime.processes import this_machine
 from prebake.runtime.rank import is_first_rank
 from prebake.store.folder import LAYOUTS, SHARDS, WORK
 from prebake.store.outline import RECEIPTS

@@ -12,12 +12,17 @@ from prebake.files.local import explained
 from prebake.identity import COMPANION_VERSION, MATCHING_VERSION, canonical, checksum_of
 from prebake.images import PROCESSOR
 from prebake.records.kinds import KINDS
-from prebake.store.folder import IMAGES, MANIFEST, TENSOR_FOLDERS, TOKENIZERS, WORK, Folder
+from prebake.store.folder import IMAGES, MANIFEST, TENSOR_FOLDERS, TOKENIZERS, WORK, Folder, lender_of
 from prebake.store.images import images_of
-from prebake.store.lenders import lender_of
-from prebake.store.manifest import Manifest, NewerFormat, encode_manifest, manifest_checksum, read_manifest
+from prebake.store.manifest import (
+    Manifest,
+    NewerFormat,
+    encode_manifest,
+    faulty_tokenizer_files,
+    manifest_checksum,
+    read_manifest,
+)
 from prebake.store.sealed import read_json
-from prebake.store.tokenizer import faulty_tokenizer_files
 from prebake.store.versions import replace_manifest
 
 _FINISHED = f"{WORK}/finished.json"

@@ -17,12 +17,12 @@ from prebake.builder.images import plan_images
 from prebake.builder.inputs import Inputs
 from prebake.builder.keeping import text_columns
 from prebake.builder.progress import say
-from prebake.builder.rejects import explain_record
+from prebake.builder.rejects import explain_record, where
 from prebake.builder.screening import read_screen
 from prebake.builder.watching import Changes
 from prebake.dedupe.screen import Screen
 from prebake.errors import BadRecord, DataError, UsageError
-from prebake.files import FileInfo, display
+from prebake.files import FileInfo
 from prebake.places import Place
 from prebake.readers import Task
 from prebake.readers.columns import Columns
@@ -261,9 +261,3 @@ def _recognise(
     except BadRecord as bad:
         place, number, _ = first
         raise DataError(explain_record(place, number, bad)) from None
-
-
-def where(source: Source) -> str:
-    """A source's dataset or its first paths, for a message."""
-    more = f" and {len(source.paths) - 3} more" if len(source.paths) > 3 else ""
-    return source.dataset or ", ".join(map(display, source.paths[:3])) + more

@@ -1,35 +1,37 @@
-"""`prepare`, from a recipe to a manifest."""
+"""`prepare`, from a recipe to a manifest, and its closing summary."""
 
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from prebake import files
 from prebake.builder.claims import HelpersClaims, LeadersClaims, claimed_together
-from prebake.builder.executors import check_executor
 from prebake.builder.heartbeat import beating
 from prebake.builder.inputs import Inputs, find_inputs
 from prebake.builder.once import LeaseLost, run_once
-from prebake.builder.order import building_order
-from prebake.builder.outline import confirm_outline, publish_outline
 from prebake.builder.output import Finished, can_write, find_finished, publish, remove_temporary_files, reserve
-from prebake.builder.parts import WHOLE, Part, share_of
 from prebake.builder.plan import Plan, announce, make_plan
 from prebake.builder.progress import say
-from prebake.builder.publish import assemble, holds_another_recipe
-from prebake.builder.queue import TaskQueue
+from prebake.builder.publish import assemble, confirm_outline, holds_another_recipe, publish_outline
+from prebake.builder.queue import TaskQueue, check_executor
 from prebake.builder.receipts import Receipts
-from prebake.builder.rejects import Rejected
+from prebake.builder.rejects import Rejected, total
+from prebake.builder.schedule import WHOLE, Part, building_order, share_of
 from prebake.builder.unit import UnitBuilder
 from prebake.errors import PrebakeError
+from prebake.messages import BAD_RECORD, by_reason
 from prebake.recipe.schema import Recipe
+from prebake.recipe.values import format_size
 from prebake.runtime.lease import Lease
-from prebake.store.folder import Folder
-from prebake.store.manifest import Manifest
+from prebake.store.folder import REJECTS, Folder
+from prebake.store.manifest import Manifest, version_of
 from prebake.store.outline import BuiltUnit
+from prebake.store.packing import is_worth_sharing, sharing_advice
 from prebake.store.unfinished import build_name, forget_parts, has_begun, mark_part_done, missing_parts
+from prebake.store.versions import earlier_versions, unused_files, used_paths
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,8 @@ class Build:
     def _build(self, lease: Lease | None) -> Outcome:
         if self.keep_other and holds_another_recipe(self.output, self._plan.settings):
             return self._outcome(None, [])
-        with beating(self.output, self.part or WHOLE, lease):
+        part = self.part or WHOLE
+        with beating(self.output, part.number, part.of, lease):
             return self._build_and_publish(self._plan, lease)
 
     def _build_and_publish(self, plan: Plan, lease: Lease | None) -> Outcome:
@@ -183,3 +186,62 @@ class Build:
 def _unchanged(found: Finished) -> Outcome:
     shards = sum(len(source.shards) for source in found.manifest.sources)
     return Outcome(found.manifest, 0, shards, found.engine, unchanged=True)
+
+
+def run_facts(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "finished": outcome.manifest is not None,
+        "version": outcome.manifest and version_of(outcome.manifest),
+        "shards_built": outcome.shards_built,
+        "shards_reused": outcome.shards_reused,
+        "engine": outcome.engine,
+    }
+
+
+def summarize(outcome: Outcome, output: str) -> str:
+    shards = f"{outcome.shards_built:,} built, {outcome.shards_reused:,} reused"
+    if outcome.manifest is None:
+        return f"This part is done (shards: {shards}). {files.display(output)} opens once all parts are."
+    sources = outcome.manifest.sources
+    train, held_out = ([source.totals[split].kept for source in sources] for split in ("train", "validation"))
+    tokens, trained = sum(counts.tokens for counts in train), sum(counts.trained_tokens for counts in train)
+    skips = total(source.skips for source in sources)
+    notes = total(source.notes for source in sources)
+    settings = outcome.manifest.rows
+    packed = [source.totals["train"].packed for source in sources]
+    cut, dropped = (sum(counts.get(f"{way}_documents", 0) for counts in packed) for way in ("cut", "dropped"))
+    held_out_documents, held_out_tokens = sum(c.documents for c in held_out), sum(c.tokens for c in held_out)
+    too_long = f"{cut:,} cut and {dropped:,} dropped, at a seq_len of {settings.seq_len:,}"
+    shareable, in_rows = (sum(counts.get(key, 0) for counts in packed) for key in ("shareable_tokens", "tokens"))
+    lines = {
+        "documents": f"{sum(counts.documents for counts in train):,}",
+        "tokens": f"{tokens:,}" + (f" ({trained:,} trained)" if trained != tokens else ""),
+        "validation": f"{held_out_documents:,} documents, {held_out_tokens:,} tokens" if held_out_documents else "",
+        "skipped": by_reason(skips) or "none",
+        "too long": too_long if cut or dropped else "",
+        "prefixes": sharing_advice(shareable, in_rows) if is_worth_sharing(shareable, in_rows) else "",
+        "rejects": f"listed in {files.display(files.join(output, REJECTS))}" if BAD_RECORD in skips else "",
+        "repeats": _repeats(outcome.manifest),
+        "noted": by_reason(notes),
+        "shards": shards,
+        "engine": outcome.engine,
+        "version": version_of(outcome.manifest),
+        "unused": _unused(outcome.manifest, output),
+    }
+    title = f"{files.display(output)} is {'up to date' if outcome.unchanged else 'ready'}"
+    return "\n".join([title, *(f"  {name:<11}{value}" for name, value in lines.items() if value)])
+
+
+def _repeats(manifest: Manifest) -> str:
+    if not (counted := [source.repeats for source in manifest.sources if source.repeats]):
+        return ""
+    about = "about " * any(repeats.estimated for repeats in counted)
+    return f"{about}{sum(each.duplicates for each in counted):,} duplicates"
+
+
+def _unused(manifest: Manifest, output: str) -> str:
+    if not (count := len(set(earlier_versions(output)) - {version_of(manifest)})):
+        return ""
+    size = format_size(sum(file.size for file in unused_files(output, used_paths(output, [manifest]))))
+    versions = "an earlier version" if count == 1 else f"{count:,} earlier versions"
+    return f"{size}, kept for {versions}; see prebake clean {files.display(output)} --old-versions --dry-run"

@@ -1,10 +1,16 @@
-"""The worker processes of this machine, as their parent sees them. It imports little, so that one can start early."""
+"""Workers on this machine: a process for each core, because parsing, templates and encoding hold the GIL.
 
+This module imports little, so that the first worker can start early.
+"""
+
+import itertools
 import os
 import pickle
 import signal
 import socket
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -18,7 +24,7 @@ _started_early: list["WorkerProcess"] = []  # whoever removes one from this list
 
 
 class WorkerProcess:
-    """A process that runs executors/worker.py. Each of its channels serves one caller at a time."""
+    """A process that runs worker.py. Each of its channels serves one caller at a time."""
 
     def __init__(self) -> None:
         pairs = [socket.socketpair() for _ in range(CHANNELS)]
@@ -27,7 +33,7 @@ class WorkerProcess:
                 sockets.enter_context(theirs)
                 sockets.enter_context(ours).settimeout(None)  # whatever default the user's program has set
             numbers = [theirs.fileno() for _, theirs in pairs]
-            self._process = start_module("prebake.builder.executors.worker", *map(str, numbers), pass_fds=numbers)
+            self._process = start_module("prebake.builder.worker", *map(str, numbers), pass_fds=numbers)
             self._channels = [ours.makefile("rwb") for ours, _ in pairs]
         self._greeting = b""  # the first call on channel 0 sends it, and calls on the others wait for that
 
@@ -95,3 +101,47 @@ def head_start(output: str | os.PathLike[str], executor: str) -> Iterator[None]:
             _started_early.remove(process)
             process.kill()
             process.close()
+
+
+class ProcessExecutor:
+    """Starts workers as calls come in. Each thread here serves one channel of one worker."""
+
+    def __init__(self, builder: object, workers: int) -> None:
+        self.workers = workers
+        self._builder = pickle.dumps(builder, pickle.HIGHEST_PROTOCOL)
+        # Threads take every worker's first channel before any second one, which only calls that may overlap reach.
+        self._single, self._overlapping = (
+            ThreadPoolExecutor(workers * channels, "prebake-worker", self._take_channel, (itertools.count(),))
+            for channels in (1, CHANNELS)
+        )
+        self._own = threading.local()
+        self._in_use = [threading.Lock() for _ in range(workers * CHANNELS)]
+        self._lock = threading.Lock()  # guards the two fields below
+        self._processes: dict[int, WorkerProcess] = {}
+        self._closed = False
+
+    def submit(self, call: Callable[[Any], Any], overlap: bool = False) -> Future[Any]:
+        return (self._overlapping if overlap else self._single).submit(self._call, call)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for process in self._processes.values():
+            process.kill()
+        for threads in (self._single, self._overlapping):
+            threads.shutdown(cancel_futures=True)
+        for process in self._processes.values():
+            process.close()
+
+    def _take_channel(self, numbers: Iterator[int]) -> None:
+        self._own.number = next(numbers)
+
+    def _call(self, call: Callable[[Any], Any]) -> Any:
+        channel, worker = divmod(self._own.number, self.workers)
+        with self._lock:
+            if self._closed:
+                raise PrebakeError("The run was stopped.")
+            if worker not in self._processes:
+                self._processes[worker] = WorkerProcess.start(self._builder)
+        with self._in_use[self._own.number]:
+            return self._processes[worker].call(channel, call)

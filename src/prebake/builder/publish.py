@@ -1,6 +1,7 @@
-"""From built units to a manifest, with the files that it lists besides shards: indexes, origins and the tokenizer."""
+"""What a build tells its readers: an outline before it starts, and in the end a manifest and the files it lists."""
 
 import json
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,22 @@ from msgspec.structs import replace
 from prebake import files, identity
 from prebake.builder.borrowing import borrowed_entry
 from prebake.builder.dropping import settle_drops
+from prebake.builder.holding_out import remember_rules
 from prebake.builder.indexing import index_of, indexed
 from prebake.builder.keeping import check_kept
 from prebake.builder.plan import BuildSettings, Plan
 from prebake.builder.queue import TaskQueue, known_lines
-from prebake.builder.rejects import KnownLines, with_lines_counted
-from prebake.builder.skips import check_bad_records, count_records, nothing_usable, reject_lines, total
+from prebake.builder.receipts import Receipts
+from prebake.builder.rejects import (
+    KnownLines,
+    check_bad_records,
+    count_records,
+    nothing_usable,
+    reject_lines,
+    total,
+    with_lines_counted,
+)
+from prebake.builder.schedule import WHOLE, Part
 from prebake.dedupe.held_out import in_batches
 from prebake.errors import StorageError
 from prebake.messages import BAD_RECORD, UNUSED
@@ -22,14 +33,23 @@ from prebake.recipe.held_out import reads_validation_paths
 from prebake.recipe.schema import Source
 from prebake.records.recognition import is_fine_tuning
 from prebake.store.columns import count_values, summed
+from prebake.store.companion import write_origins
 from prebake.store.folder import REJECTS, TOKENIZERS, Folder
-from prebake.store.manifest import ColumnFacts, Manifest, NewerFormat, SourceEntry, TokenizerEntry, read_manifest
-from prebake.store.origins import write_origins
-from prebake.store.outline import BuiltUnit
-from prebake.store.tokenizer import faulty_tokenizer_files
+from prebake.store.manifest import (
+    ColumnFacts,
+    Manifest,
+    NewerFormat,
+    SourceEntry,
+    TokenizerEntry,
+    faulty_tokenizer_files,
+    read_manifest,
+)
+from prebake.store.outline import BuiltUnit, Outline, SourceOutline, outline_path
+from prebake.store.unfinished import Started, mark_build_begun, mark_started, read_started
 from prebake.tokenizer.spec import TokenizerSpec
 
 NOT_STORED = "<not stored"  # begins each value of transform_args in a recorded recipe
+_TURN_SECONDS = 2.0
 
 
 def assemble(plan: Plan, results: list[list[BuiltUnit]], queue: TaskQueue) -> Manifest:
@@ -157,3 +177,50 @@ def recorded_recipe(settings: BuildSettings) -> dict[str, Any]:
     if not any(settings.transforms):
         recipe.pop("folder", None)
     return {**recipe, "keys": settings.source_keys}
+
+
+def outline_of(output: str, plan: Plan) -> Outline:
+    settings, receipts, sources = plan.settings, Receipts(Folder(output), plan.settings), []
+    for number, tasks in plan.sources.items():
+        source, listing = settings.recipe.sources[number], plan.listing(number)
+        sources.append(
+            SourceOutline(
+                name=source.name,
+                kind=source.kind or "text",
+                fine_tuning=is_fine_tuning(source),
+                first_task=tasks.start,
+                keep=list(source.keep),
+                validation_by=source.validation_by or "",
+                receipts=[receipts.name(plan.tasks[task]) for task in tasks],
+                **{name: column.tolist() for name, column in listing._asdict().items()},
+            )
+        )
+    tokenizer = tokenizer_entry(settings.tokenizer)
+    return Outline(recipe=recorded_recipe(settings), tokenizer=tokenizer, test_sets=settings.test_sets, sources=sources)
+
+
+def publish_outline(output: str, plan: Plan, part: Part) -> None:
+    """Write the tokenizer, the outline and the mark of a started run, unless another part has."""
+    data = identity.canonical(outline_of(output, plan))
+    started = Started(plan.key, part.of, part.first_id, part.id_step, identity.checksum_of(data))
+    path = files.join(output, outline_path(started.outline))
+    # A bucket may allow one write a second to a name. So the lower parts go first, and the others find it done.
+    turn = time.monotonic() + (_TURN_SECONDS * part.number.bit_length() if files.is_remote(output) else 0)
+    while read_started(output) != started or not files.exists(path):
+        if time.monotonic() >= turn:
+            store_tokenizer(output, plan.settings.tokenizer)
+            remember_rules(output, plan.settings.recipe)
+            files.write(path, [data])
+            mark_started(output, started)
+            break
+        time.sleep(0.5)
+    mark_build_begun(output)
+
+
+def confirm_outline(output: str, plan: Plan) -> None:
+    """Let the followers of a build that found all finished go on. Another recipe may have begun here since."""
+    redone = Plan(plan.settings.with_reference_engine(), plan.tasks)
+    if (started := read_started(output)) and started.plan in (plan.key, redone.key):
+        mark_build_begun(output)
+    else:
+        publish_outline(output, plan, WHOLE)

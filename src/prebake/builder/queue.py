@@ -11,27 +11,32 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import partial
 from itertools import takewhile
 from operator import methodcaller
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from msgspec.structs import replace
 
-from prebake import readers
+from prebake import files, readers
 from prebake.builder.claims import Claim, Claims
-from prebake.builder.executors import start_executor
-from prebake.builder.executors.base import with_locations
+from prebake.builder.processes import ProcessExecutor
 from prebake.builder.progress import Progress
 from prebake.builder.rejects import KnownLines, Rejected, explain
 from prebake.builder.unit import UnitBuilder
-from prebake.errors import DataError
+from prebake.errors import DataError, UsageError, require, suggestion
 from prebake.files import FileInfo, redact
 from prebake.readers import Task
+from prebake.runtime.processes import usable_cores
 from prebake.store.outline import BuiltUnit
+
+if TYPE_CHECKING:
+    from prebake.builder.ray import RayExecutor
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _MOST_FED = 128  # large files that this process reads for the workers; with more, each worker reads its own
 _SEARCHED_SIZE = 2**28  # up to so much input, a bad record is reported only once it is known to be the first
+Call = Callable[[UnitBuilder], T]  # it is pickled, and applied to a worker's own builder
+EXECUTORS = ("local", "ray")
 
 
 class TaskQueue:
@@ -229,3 +234,37 @@ def known_lines(tasks: Sequence[Task], results: Sequence[list[BuiltUnit]]) -> Kn
         if (before := known.get((url, span.start)) if span.start else 0) is not None:
             known[url, span.stop] = before + sum(unit.lines for unit in units)
     return known
+
+
+def with_locations(call: Call[T], arguments: Iterable[object]) -> Call[T]:
+    """The call, telling its worker where the hub serves the files that its task shares with other tasks.
+
+    The hub limits that question, which every worker would otherwise ask about every file.
+    """
+    shared = [span for task in arguments if isinstance(task, Task) for span in task.ranges if not span.whole]
+    locations = files.locate([file.url for span in shared for file in (span.file, span.index) if file])
+    return partial(_call_at, locations, call) if locations else call
+
+
+def _call_at(locations: dict[str, files.Location], call: Call[T], builder: UnitBuilder) -> T:
+    files.learn(locations)
+    return call(builder)
+
+
+def check_executor(name: str, workers: int | None) -> None:
+    if name not in EXECUTORS:
+        raise UsageError(f'There is no executor "{name}". {suggestion(name, EXECUTORS)}')
+    if name == "ray":
+        require("ray", "ray")
+    if workers is not None and workers < 1:
+        raise UsageError(f"workers is {workers}. Give 1 or more, or leave it out to use every core.")
+
+
+def start_executor(
+    name: str, builder: UnitBuilder, workers: int | None, listed: Sequence[Sequence[FileInfo]] = ()
+) -> "ProcessExecutor | RayExecutor":
+    if name == "ray":
+        from prebake.builder.ray import RayExecutor
+
+        return RayExecutor(builder, workers, listed)
+    return ProcessExecutor(builder, workers or usable_cores())

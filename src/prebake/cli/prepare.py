@@ -51,9 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _prepare(arguments: argparse.Namespace, report: Callable[[dict[str, Any]], None]) -> None:
     from prebake import api
-    from prebake.builder.parts import parse_part
-    from prebake.builder.prepare import prepare
-    from prebake.builder.summary import run_facts, summarize
+    from prebake.builder.prepare import prepare, run_facts, summarize
+    from prebake.builder.schedule import parse_part
     from prebake.loading.dataset import dataset_of
     from prebake.loading.warnings import show_warnings
 

@@ -159,7 +159,7 @@ def _from_dataset(arguments: argparse.Namespace) -> tuple[bytes, Iterable["Shown
     from prebake.messages import NO_ORIGINS
 
     if arguments.state:
-        from prebake.inspection.runs import rows_of_step
+        from prebake.inspection.show import rows_of_step
 
         data, rows, positions = rows_of_step(arguments.inputs[0], arguments.state, arguments.step, arguments.row)
         return stored_of(data).tokenizer_json(), show.in_rows(rows, positions)

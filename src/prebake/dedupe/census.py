@@ -13,11 +13,10 @@ from prebake.dedupe.disk_sort import OnWorkers
 from prebake.documents import HASH
 from prebake.order.arrays import Ints, batches, offsets_of, run_of
 from prebake.places import without_folder
-from prebake.store.companion import CompanionReader
+from prebake.store.companion import CompanionReader, origins_of
 from prebake.store.drops import kept_documents
 from prebake.store.folder import Folder
 from prebake.store.manifest import Repeats, SourceEntry
-from prebake.store.origins import origins_of
 from prebake.store.shard import Shard
 
 SAMPLE = 250_000  # hashes that one process compares

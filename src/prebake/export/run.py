@@ -17,7 +17,7 @@ from prebake.errors import DataError
 from prebake.export import checks, mds, megatron
 from prebake.export.about import RECORDS, write_about
 from prebake.export.chunks import RECORD, document_chunks, row_chunks
-from prebake.export.staging import Destination
+from prebake.export.destination import Destination
 from prebake.identity import key_of, stated
 from prebake.loading.dataset import Dataset, stored_of
 from prebake.loading.rows import order_of
@@ -115,11 +115,11 @@ def export(
         if to == "megatron":
             megatron.write_megatron(written[splits[0]], staged, tokenizer.vocab_size)
         elif to == "datasets":
-            from prebake.export.arrow import write_dataset_dict
+            from prebake.export.tables import write_dataset_dict
 
             write_dataset_dict(written, staged, key)
         elif to in ("parquet", "megatron-bridge"):
-            from prebake.export.parquet import write_parquet
+            from prebake.export.tables import write_parquet
 
             write_parquet(written[splits[0]], staged, facts, bridge=to != "parquet")
         else:

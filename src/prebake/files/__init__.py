@@ -9,10 +9,9 @@ from typing import BinaryIO, cast
 
 from prebake.errors import StorageError, UsageError
 from prebake.files.addresses import censored, display, display_value, is_fixed, is_remote, redact, without_query
-from prebake.files.base import Chunk, FileInfo, FileSystem, Location
+from prebake.files.base import Chunk, FileInfo, FileSystem, Location, RangeReader
 from prebake.files.encrypted import convert, encrypt, is_encrypted
 from prebake.files.local import TEMPORARY, LocalFiles
-from prebake.files.ranges import RangeReader
 from prebake.files.secrets import is_sealed, sealed, unsealed, with_secrets, without_secrets
 
 __all__ = [

@@ -1,7 +1,9 @@
-"""Take an address apart, and show it without its password or its query."""
+"""Take an address apart, show it without its password or its query, and match it against a glob pattern."""
 
 import os
 import re
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+]*)://")
@@ -10,6 +12,7 @@ _WITHOUT_QUERIES = ("s3", "s3a", "gs", "gcs", "hf")  # a ? is a wildcard there, 
 _HOST = r"(?:\[[\w:.%]+\]|[^:/?#@\[\]]+)"
 _PORT = r"(?::0*(?:\d{1,4}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))?"
 _END = r"(?=[/?#]|\Z)"
+WILDCARD = re.compile(r"[*?\[]")
 
 
 class Address(NamedTuple):
@@ -118,3 +121,27 @@ def display_value(value: Any) -> str:
         return repr(public(value))
     except RecursionError:  # a list that holds itself
         return f"this {type(value).__name__}"
+
+
+def is_dot_name(name: str, part: str, is_folder: bool) -> bool:
+    """Whether `part` of a pattern passes over this name as on a disk, where no wildcard matches a first dot."""
+    return name.startswith(".") and not part.startswith(".")
+
+
+def matches(
+    names: Sequence[str], parts: Sequence[str], passed_over: Callable[[str, str, bool], bool] = is_dot_name
+) -> bool:
+    """Whether a path fits a pattern, both split at their slashes.
+
+    `**` stands for any number of names, but for at least one at the pattern's end. `passed_over` takes a name, a part,
+    and whether more names follow, and tells which names that part must not match.
+    """
+    reached = {0}  # each number of names that the parts so far can cover
+    for number, part in enumerate(parts, 1):
+        after = set(reached) if part == "**" and number < len(parts) else set()
+        for at, name in enumerate(names):
+            follows = at in reached or (part == "**" and at in after)
+            if follows and fnmatchcase(name, part) and not passed_over(name, part, at + 1 < len(names)):
+                after.add(at + 1)
+        reached = after
+    return len(names) in reached

@@ -13,9 +13,9 @@ from prebake.loading.stored import StoredDataset
 from prebake.places import Origin
 from prebake.store.arranging import arrange
 from prebake.store.block import Block
+from prebake.store.companion import origins_of
 from prebake.store.drops import Drop, read_drops
 from prebake.store.manifest import SourceEntry
-from prebake.store.origins import origins_of
 from prebake.store.shard import ShardReader
 from prebake.tokenizer.decoding import decoder
 

@@ -8,8 +8,7 @@ from itertools import chain
 from prebake import files
 from prebake.builder.inputs import find_inputs
 from prebake.builder.plan import Plan, announce, first_units, make_plan
-from prebake.builder.rejects import Rejected, explain, number_in_file
-from prebake.builder.skips import nothing_usable
+from prebake.builder.rejects import Rejected, explain, nothing_usable, number_in_file
 from prebake.builder.unit import UnitBuilder
 from prebake.errors import DataError
 from prebake.inspection.show import Shown

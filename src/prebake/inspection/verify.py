@@ -24,11 +24,10 @@ from prebake.readers import Task, Unit
 from prebake.recipe.schema import Recipe
 from prebake.store.folder import Folder
 from prebake.store.images import images_of, read_image
-from prebake.store.manifest import Manifest
+from prebake.store.manifest import Manifest, faulty_tokenizer_files, read_tokenizer
 from prebake.store.outline import BuiltUnit
 from prebake.store.shard import Shard, ShardReader, shard_digest, shard_path
 from prebake.store.tensors import Stored
-from prebake.store.tokenizer import faulty_tokenizer_files, read_tokenizer
 
 _CHANGED = "Run prebake prepare again, then verify."
 _MOST_IN_ERROR = 20  # an error's length is limited, so further files are named in warnings

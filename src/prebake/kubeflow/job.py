@@ -1,8 +1,10 @@
-"""What an admin chooses about a runtime and a user about a training job, and where the pods find things."""
+"""What an admin chooses about a runtime and a user about a job, and how their text is safely put into manifests."""
 
 import re
 from dataclasses import dataclass, fields
 from typing import Any
+
+import yaml
 
 from prebake import files
 from prebake.errors import UsageError
@@ -145,3 +147,26 @@ def _check_forms(settings: Runtime | Job) -> None:
             refuse_credentials(value, flag_of(field.name))
             if not re.fullmatch(form, value, re.ASCII):
                 raise UsageError(f"{flag_of(field.name)} cannot be {value!r}. Give {wanted}.")
+
+
+def literal(word: str) -> str:
+    """Escape a command, an argument or a variable, in which the kubelet would expand $(NAME) and turn $$ into $."""
+    return word.replace("$", "$$")
+
+
+def to_yaml(*documents: Any) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=1 << 20)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _represent(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    # kubectl takes y, n, 1e3 and 0o7 for booleans and numbers, where PyYAML sees no need for quotes.
+    style = "|" if "\n" in text else '"' if re.fullmatch(r"[yYnN]|[-+.]*\d[\da-fA-FoOxX_.+-]*", text) else None
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _represent)

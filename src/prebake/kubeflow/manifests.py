@@ -11,12 +11,10 @@ from typing import Any
 
 from prebake.errors import UsageError
 from prebake.identity import key_of
-from prebake.kubeflow.additions import Additions
 from prebake.kubeflow.downloads import plan_downloads
-from prebake.kubeflow.job import Job, Object, Runtime
-from prebake.kubeflow.runtime import FOLDER_VARIABLES, INITIALIZERS, STEPS, memory_of, replicated_jobs
+from prebake.kubeflow.job import Job, Object, Runtime, literal, to_yaml
+from prebake.kubeflow.runtime import FOLDER_VARIABLES, INITIALIZERS, STEPS, Additions, memory_of, replicated_jobs
 from prebake.kubeflow.shipping import Shipment
-from prebake.kubeflow.text import literal, to_yaml
 from prebake.kubeflow.trainers import trainer_command
 from prebake.recipe.values import format_size
 

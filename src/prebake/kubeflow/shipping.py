@@ -10,8 +10,7 @@ import msgspec
 
 from prebake import api, files
 from prebake.errors import UsageError
-from prebake.kubeflow.job import DATASET, MODEL, SHIPPED, Job, refuse_credentials
-from prebake.kubeflow.text import to_yaml
+from prebake.kubeflow.job import DATASET, MODEL, SHIPPED, Job, refuse_credentials, to_yaml
 from prebake.loading.exclusions import listed_entries
 from prebake.recipe.held_out import reads_validation_paths
 from prebake.recipe.load import RUN_KEYS, read_recipe

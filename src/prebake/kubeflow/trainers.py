@@ -8,9 +8,8 @@ from typing import Any
 import yaml
 
 from prebake.errors import UsageError
-from prebake.kubeflow.job import MODEL, OUTPUT, SHIPPED, TOKENS, Job
+from prebake.kubeflow.job import MODEL, OUTPUT, SHIPPED, TOKENS, Job, literal
 from prebake.kubeflow.shipping import Shipment, is_below
-from prebake.kubeflow.text import literal
 from prebake.recipe.aliases import load_yaml
 
 _TOKENIZER_FILES = ("path", "merges_file", "special_tokens_path")

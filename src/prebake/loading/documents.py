@@ -19,12 +19,11 @@ from prebake.loading.stored import StoredDataset
 from prebake.places import Origin
 from prebake.recipe.schema import Split
 from prebake.store.columns import read_columns
+from prebake.store.companion import ShardOrigins, origins_of
 from prebake.store.drops import kept_documents
 from prebake.store.images import image_files, read_images
-from prebake.store.manifest import SourceEntry, TokenizerEntry
-from prebake.store.origins import ShardOrigins, origins_of
+from prebake.store.manifest import SourceEntry, TokenizerEntry, read_tokenizer
 from prebake.store.shard import Shard, ShardReader
-from prebake.store.tokenizer import read_tokenizer
 
 _SHOWN = 300  # characters of each trained or untrained stretch in a document's repr
 

@@ -197,7 +197,7 @@ class RowReader:
 
 
 def _segments(order: Order, positions: Ints, pad: bool) -> tuple[list[Window], Ints]:
-    """The windows involved, and for each segment in order its row, its window and the columns of store/pages.py."""
+    """The windows involved, and for each segment in order its row, its window and the columns of store/packing.py."""
     real = np.flatnonzero(positions != FILLER)
     seq_len = order.settings.seq_len
     padding = np.full(len(positions), seq_len) if pad else np.where(positions == FILLER, _SHORTEST_FILLER, 0)

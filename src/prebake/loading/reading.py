@@ -25,8 +25,7 @@ from prebake.order.spans import NO_SPANS, common, united
 from prebake.order.windows import BLOCK_ROWS, Passes, Piece, Place, Planned, Sizes
 from prebake.recipe.schema import RowSettings, Split
 from prebake.store.index import stored_sizes
-from prebake.store.packing import Packer
-from prebake.store.pages import block_key
+from prebake.store.packing import Packer, block_key
 from prebake.store.tensors import close_descriptors
 
 SMALL = 256 * 2**20  # stored bytes of data that is packed in a moment

@@ -12,10 +12,10 @@ import numpy as np
 from prebake.errors import MissingFile, StorageError
 from prebake.order.windows import Piece
 from prebake.places import Place
+from prebake.store.companion import ShardOrigins
 from prebake.store.folder import Folder
 from prebake.store.index import Fingerprint, Listing, StoredBlock
 from prebake.store.manifest import ColumnFacts, SourceEntry, TokenizerEntry, Totals, opened_in, version_of
-from prebake.store.origins import ShardOrigins
 from prebake.store.outline import BuiltUnit, Outline, Receipt, SourceOutline, read_outline, read_units
 from prebake.store.shard import Shard
 from prebake.store.versions import earlier_versions, read_version

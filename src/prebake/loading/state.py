@@ -18,8 +18,7 @@ from prebake.order.mixing import Mark
 from prebake.order.progress import squeezed
 from prebake.recipe.schema import Positive, RowSettings, Split, Stage
 from prebake.store.index import Listing
-from prebake.store.manifest import TokenizerEntry
-from prebake.store.tokenizer import read_tokenizer
+from prebake.store.manifest import TokenizerEntry, read_tokenizer
 from prebake.tokenizer.spec import vocabulary_of
 
 ORDER_VERSION = 2

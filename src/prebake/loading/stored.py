@@ -19,8 +19,7 @@ from prebake.recipe.schema import SPLITS, Split
 from prebake.recipe.values import with_row_settings
 from prebake.store.drops import kept_documents
 from prebake.store.folder import MANIFEST, Folder
-from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, opened_in, version_of
-from prebake.store.tokenizer import read_tokenizer
+from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, opened_in, read_tokenizer, version_of
 from prebake.store.versions import earlier_versions, read_version
 
 

@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING
 
 from prebake.store.folder import Folder
-from prebake.store.manifest import TokenizerEntry
-from prebake.store.tokenizer import read_tokenizer
+from prebake.store.manifest import TokenizerEntry, read_tokenizer
 from prebake.tokenizer.spec import vocabulary_of
 
 if TYPE_CHECKING:

@@ -18,8 +18,7 @@ from prebake.store.arranging import Overlong
 from prebake.store.block import Block
 from prebake.store.folder import Folder
 from prebake.store.index import StoredBlock
-from prebake.store.packing import Packed, Packer
-from prebake.store.pages import narrowed, read_table
+from prebake.store.packing import Packed, Packer, narrowed, read_table
 from prebake.store.shard import ShardReader
 
 
@@ -64,7 +63,7 @@ class Window:
         return self._rows[rows, 2:].astype(np.int64)
 
     def segments(self, rows: Ints) -> tuple[Ints, Ints]:
-        """How many segments each row has, and for all of those the columns of store/pages.py."""
+        """How many segments each row has, and for all of those the columns of store/packing.py."""
         blocks, (firsts, counts) = run_of(self._first_row, rows), self._rows[rows, :2].astype(np.int64).T
         self._asked += len(rows)
         # One rank among many reads only its own rows' segments. With more rows than blocks, reading all is quicker.

@@ -19,8 +19,7 @@ from prebake.store.folder import SHARDS, WORK, Folder
 from prebake.store.index import SPLIT_BITS, Fingerprint, Index, Listing, StoredBlock, TaskEntry, splits_of
 from prebake.store.manifest import Manifest, SourceEntry, TokenizerEntry, Totals
 from prebake.store.outline import Outline, SourceOutline
-from prebake.store.packing import Packed, Packer
-from prebake.store.pages import block_key
+from prebake.store.packing import Packed, Packer, block_key
 from prebake.store.shard import Counts, Shard
 from prebake.store.tensors import Stored
 

@@ -20,8 +20,7 @@ from prebake.order.permutation import Permutation
 from prebake.order.reading import Weights
 from prebake.order.spans import NO_SPANS
 from prebake.recipe.schema import RowSettings, Split
-from prebake.store.packing import Packer
-from prebake.store.pages import PAGE_BLOCKS, block_key
+from prebake.store.packing import PAGE_BLOCKS, Packer, block_key
 
 
 class Layout:

@@ -13,7 +13,7 @@ import yaml
 from prebake import files
 from prebake.errors import DataError, UsageError, printable, suggestion
 from prebake.files import FileInfo
-from prebake.files.patterns import WILDCARD, is_dot_name, matches
+from prebake.files.addresses import WILDCARD, is_dot_name, matches
 from prebake.files.remote import at_commit
 from prebake.readers import converted
 from prebake.readers.names import label_of

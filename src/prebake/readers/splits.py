@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from prebake.files import FileInfo
-from prebake.files.patterns import WILDCARD
+from prebake.files.addresses import WILDCARD
 from prebake.readers.names import label_of
 from prebake.recipe.schema import Source
 

@@ -10,8 +10,7 @@ from prebake import files
 from prebake.errors import UsageError
 from prebake.images import PROCESSOR
 from prebake.records.fields import is_template
-from prebake.store.manifest import TemplateUse, TokenizerEntry
-from prebake.store.tokenizer import read_tokenizer
+from prebake.store.manifest import TemplateUse, TokenizerEntry, read_tokenizer
 from prebake.tokenizer.finding import MAIN, NAMED_TEMPLATES, TokenizerFiles
 from prebake.tokenizer.processor_config import GIVEN, IMAGE_PROCESSOR, TEMPLATE
 from prebake.tokenizer.spec import TokenizerSpec, load_tokenizer

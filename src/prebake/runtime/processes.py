@@ -1,8 +1,13 @@
-"""Starting child processes."""
+"""This machine's processes: starting one, telling whether one has ended, and how many cores they may use."""
 
+import functools
+import math
 import os
+import socket
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 # One core for each worker: the libraries would otherwise each start a thread for every core of the machine.
@@ -41,3 +46,47 @@ def start_module(module: str, *arguments: str, **options: Any) -> subprocess.Pop
         start_new_session=True,  # Ctrl-C is for the parent to handle
         **options,
     )
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may use: in a container, far fewer than the machine shows."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min([cores, *(math.ceil(quota) for quota in _cpu_quotas(root))]))
+
+
+def _cpu_quotas(root: Path) -> list[float]:
+    """The limits of this process's control group and of those above it, under cgroup v2 and v1."""
+    quotas = []
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            group = Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                with suppress(OSError, ValueError):  # no such level, or "max"
+                    quota, period = " ".join((mount / folder / name).read_text() for name in names).split()
+                    if int(quota) > 0:
+                        quotas.append(int(quota) / int(period))
+    return quotas
+
+
+@functools.cache
+def this_machine() -> str:
+    """A name that is equal for processes that can see each other's ids. Those in two containers cannot."""
+    with suppress(OSError):
+        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
+    return socket.gethostname()
+
+
+def has_ended(machine: str, pid: int) -> bool:
+    """Whether a process has certainly ended. Of one on another machine, that is never known."""
+    if machine != this_machine():
+        return False
+    try:
+        os.kill(pid, 0)
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].startswith(b" Z")  # a zombie
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)

@@ -13,7 +13,7 @@ from typing import Any
 
 from prebake.files import Chunk, display
 from prebake.recipe.values import format_size
-from prebake.runtime.liveness import has_ended, this_machine
+from prebake.runtime.processes import has_ended, this_machine
 
 PATIENCE = 10.0  # seconds for which another's claim on a download is respected
 _BLOCK = 4096  # the least that a file takes on disk

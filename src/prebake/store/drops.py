@@ -10,8 +10,7 @@ import numpy as np
 from prebake import identity
 from prebake.order.arrays import Ints
 from prebake.recipe.schema import Split
-from prebake.store.folder import DROPS, Folder
-from prebake.store.lenders import lender_of
+from prebake.store.folder import DROPS, Folder, lender_of
 from prebake.store.shard import Counts, DropsEntry, Shard, ShardReader
 from prebake.store.tensors import TensorFile, json_tensor, serialize
 

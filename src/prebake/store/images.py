@@ -12,8 +12,7 @@ from prebake import files, identity
 from prebake.errors import MissingFile
 from prebake.images import HEIGHT, SIZE, START, Image, names_of
 from prebake.order.arrays import Ints
-from prebake.store.folder import IMAGES, Folder
-from prebake.store.lenders import borrowed_name, lender_of, withdrawn
+from prebake.store.folder import IMAGES, Folder, borrowed_name, lender_of, withdrawn
 from prebake.store.shard import Shard, ShardReader
 from prebake.store.tensors import Stored, damaged, missing
 

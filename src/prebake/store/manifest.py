@@ -1,5 +1,6 @@
-"""The manifest: the one file that makes a folder a dataset. It is written last."""
+"""The manifest, which makes a folder a dataset and is written last, and the copy of the tokenizer that it lists."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -11,11 +12,10 @@ from prebake.errors import StorageError
 from prebake.identity import canonical, checksum_of
 from prebake.images import PROCESSOR
 from prebake.recipe.schema import RowSettings
-from prebake.store.folder import MANIFEST, Folder
+from prebake.store.folder import MANIFEST, Folder, Lender
 from prebake.store.index import Fingerprint, StoredIndex
-from prebake.store.lenders import Lender
 from prebake.store.shard import Counts, Shard
-from prebake.store.tensors import Stored
+from prebake.store.tensors import Stored, damaged, missing
 from prebake.store.unfinished import why_missing
 
 FORMAT = 3
@@ -207,3 +207,25 @@ def read_manifest(root: str, *, checksum: str | None = None, name: str = MANIFES
 
 class NewerFormat(StorageError):
     """A later release wrote this dataset, which must be neither read nor overwritten."""
+
+
+def read_tokenizer(root: str, entry: TokenizerEntry, name: str = "tokenizer.json") -> bytes:
+    """One of the stored tokenizer's files, checked against the manifest."""
+    return _read_checked(files.join(root, entry.folder, name), entry.files.get(name))
+
+
+def faulty_tokenizer_files(root: str, entry: TokenizerEntry) -> list[str]:
+    """The names of the files that are missing or damaged."""
+    urls = {name: files.join(root, entry.folder, name) for name in entry.files}
+    return [n for n, url in urls.items() if not files.exists(url) or checksum_of(files.read(url)) != entry.files[n]]
+
+
+@functools.lru_cache(maxsize=2)
+def _read_checked(url: str, checksum: str | None) -> bytes:
+    try:
+        data = files.read(url)
+    except FileNotFoundError:
+        raise missing(url) from None
+    if checksum_of(data) != checksum:
+        raise damaged(url, "it has another checksum than the manifest lists")
+    return data

@@ -1,28 +1,40 @@
-"""Packs one block into the tables of its rows, and counts the result."""
+"""Packs a block into the tables of its rows. They are stored, so that reading repacks nothing.
+
+A page is the file for some blocks:
+
+    rows      [rows, 5]       first segment, segments, tokens, trained tokens, cost
+    segments  [segments, 5]   shard (among the page's), first token in it, tokens, leading tokens that have no label,
+                              and depth: how many tokens of the sequence before it in the row it goes on from
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from prebake import identity, images
+from prebake import files, identity, images
 from prebake.documents import LABEL, SHARED_TOKENS
+from prebake.errors import StorageError
 from prebake.order.arrays import Ints, offsets_of
 from prebake.order.balance import cost_of
 from prebake.recipe.schema import RowSettings, Split
 from prebake.store.arranging import Arranged, arrange
 from prebake.store.block import Block
-from prebake.store.folder import Folder
+from prebake.store.folder import LAYOUTS, Folder
+from prebake.store.index import StoredBlock
 from prebake.store.shard import Shard
+from prebake.store.tensors import Stored, serialize
 
 TABLE_WIDTH = 5
+PAGE_BLOCKS = 64
 
 
 class Packed(NamedTuple):
-    """The tables that pages.py describes, and their counts."""
+    """The two tables of some blocks, and their counts."""
 
     rows: Ints
     segments: Ints
@@ -153,3 +165,43 @@ class Packer(NamedTuple):
     def _lost_trained_tokens(self, block: Block, kept: Ints) -> int:
         lost = np.flatnonzero(kept < block.length)
         return int(block.trained(lost, kept[lost], block.length[lost]).sum())
+
+
+def block_key(shards: Sequence[Shard]) -> str:
+    return identity.key_of([shard.content for shard in shards])[:16]
+
+
+def write_page(
+    folder: Folder, packer: Packer, blocks: Sequence[Sequence[Shard]]
+) -> tuple[list[StoredBlock], Counter[str]]:
+    """Pack these blocks into a page, unless a sound one is there already. Gives their places, and their counts."""
+    keys = list(map(block_key, blocks))
+    path = f"{LAYOUTS}/{identity.key_of(packer.key, keys)}.rows"
+    found: tuple[Stored, list[dict[str, int]]] | None = None
+    if present := files.exists(folder.join(path)):
+        with suppress(FileNotFoundError, StorageError):
+            file = folder.open_path(path)
+            file.verify()
+            found = Stored(path, file.size, file.checksum), file.metadata["blocks"]
+    if found is None:
+        packed = [packer.pack(folder, shards) for shards in blocks]
+        whole, each = joined(packed, list(map(len, blocks))), [dict(+block.counts) for block in packed]
+        tensors = {"rows": narrowed(whole.rows), "segments": narrowed(whole.segments)}
+        found = serialize(tensors, {"blocks": each}).write(folder.url, path, replace=present), each
+
+    places, total, shards = [], Counter[str](), 0
+    for key, block, counts in zip(keys, blocks, map(Counter[str], found[1]), strict=True):
+        places.append(StoredBlock(key, found[0], total["rows"], shards, *Packed.amounts(counts)))
+        total.update(counts)
+        shards += len(block)
+    return places, total
+
+
+def read_table(folder: Folder, page: Stored, table: str, start: int, stop: int) -> NDArray[Any]:
+    """Some lines of one of a page's tables. A column that the page lacks is 0."""
+    lines = folder.open(page).read(table, start, stop)
+    return lines if lines.shape[1] == TABLE_WIDTH else np.column_stack((lines, np.zeros_like(lines[:, 0])))
+
+
+def narrowed(table: Ints) -> Any:
+    return table.astype(np.uint32) if table.max(initial=0) < 2**32 else table

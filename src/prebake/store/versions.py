@@ -18,9 +18,10 @@ from prebake.store.folder import (
     TOKENIZERS,
     WORK,
     Folder,
+    lender_of,
+    withdrawn,
 )
 from prebake.store.images import images_of
-from prebake.store.lenders import lender_of, withdrawn
 from prebake.store.manifest import Manifest, SourceEntry, read_manifest, sealed_version
 from prebake.store.outline import OUTLINES
 

@@ -14,13 +14,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from prebake import files
-from prebake.builder.failure import Failure
+from prebake.builder.heartbeat import Failure
 from prebake.builder.once import folder_lease, machine_lease
 from prebake.errors import PrebakeError, printable
 from prebake.identity import canonical
 from prebake.order.windows import Piece
-from prebake.runtime.liveness import this_machine
-from prebake.runtime.processes import start_module
+from prebake.runtime.processes import start_module, this_machine
 from prebake.streaming.requests import (
     READERS,
     STATUS,

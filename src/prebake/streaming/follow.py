@@ -13,8 +13,7 @@ import numpy as np
 
 from prebake import files
 from prebake.builder.heartbeat import Heartbeat, read_heartbeat
-from prebake.builder.order import first_pass
-from prebake.builder.parts import owners
+from prebake.builder.schedule import first_pass, owners
 from prebake.errors import DamagedFile, DataError, MissingFile, PrebakeError, UsageError
 from prebake.loading.order import Order, checked_split
 from prebake.loading.sources import Units

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from prebake import files
 from prebake.builder.keeping import check_kept
-from prebake.builder.skips import check_bad_records, count_records, reject_lines, total
+from prebake.builder.rejects import check_bad_records, count_records, reject_lines, total
 from prebake.errors import printable
 from prebake.loading.sources import OutlinedSource, Unit
 from prebake.messages import BAD_RECORD, STATISTICS, advice_on

@@ -21,7 +21,7 @@ from prebake.errors import DataError
 from prebake.files import FileInfo
 from prebake.recipe.schema import Recipe, Split
 from prebake.runtime.lease import LEASE_SECONDS, Lease
-from prebake.runtime.liveness import this_machine
+from prebake.runtime.processes import this_machine
 from prebake.store.folder import WORK
 from prebake.store.sealed import seal, unseal
 

@@ -9,7 +9,7 @@ from prebake import files
 from prebake.builder.plan import BuildSettings
 from prebake.identity import key_of
 from prebake.order.windows import Piece
-from prebake.runtime.liveness import has_ended, this_machine
+from prebake.runtime.processes import has_ended, this_machine
 from prebake.store.folder import WORK
 from prebake.store.sealed import read_json
 

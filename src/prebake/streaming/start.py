@@ -9,13 +9,12 @@ from msgspec.structs import replace
 
 from prebake import files, identity
 from prebake.builder.borrowing import lent_sources
-from prebake.builder.executors import check_executor
 from prebake.builder.holding_out import remember_rules
 from prebake.builder.inputs import find_inputs, list_inputs
-from prebake.builder.outline import outline_of
 from prebake.builder.output import reserve
 from prebake.builder.plan import announce, make_plan
-from prebake.builder.publish import holds_another_recipe, store_tokenizer
+from prebake.builder.publish import holds_another_recipe, outline_of, store_tokenizer
+from prebake.builder.queue import check_executor
 from prebake.builder.screening import announce_test_sets
 from prebake.errors import UsageError
 from prebake.loading.choosing import choose

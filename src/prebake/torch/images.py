@@ -16,7 +16,7 @@ from prebake.errors import DataError, UsageError
 from prebake.images import Image
 from prebake.loading.rows import Rows
 from prebake.order.arrays import Ints
-from prebake.runtime.cores import usable_cores
+from prebake.runtime.processes import usable_cores
 from prebake.tokenizer.processor import Processed, Processor, shared_processor
 
 Fields = TypeVar("Fields", bound=MutableMapping[str, Any])

@@ -10,11 +10,9 @@ from itertools import chain
 from typing import Any, BinaryIO, TypeVar, cast
 
 from prebake.errors import StorageError, UsageError
-from prebake.files.addresses import display, is_web
-from prebake.files.base import Chunk, FileInfo, Location
+from prebake.files.addresses import WILDCARD, display, is_web, matches
+from prebake.files.base import Chunk, FileInfo, Location, RangeReader
 from prebake.files.local import explained
-from prebake.files.patterns import WILDCARD, matches
-from prebake.files.ranges import RangeReader
 from prebake.files.remote.client import ATTEMPTS, Client, Failed, Listing, retried
 
 T = TypeVar("T")

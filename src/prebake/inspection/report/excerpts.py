@@ -1,4 +1,4 @@
-"""Sample documents as text, shortened to their ends and the edges of their loss mask."""
+"""The texts that the report quotes: sample documents, and dropped ones beside their matches. All are shortened."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -7,17 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prebake import images
+from prebake.dedupe.contamination import ItemIndex
 from prebake.errors import UsageError
 from prebake.images import pictures
+from prebake.inspection.dropped import Dropped, Quoted
 from prebake.inspection.report.sample import Sample, evenly
 from prebake.loading.printing import sides
 from prebake.order.arrays import Ints, offsets_of, run_of
 from prebake.places import without_folder
 from prebake.recipe.schema import Split
+from prebake.store.companion import origins_of
 from prebake.store.drops import kept_documents
 from prebake.store.folder import Folder
 from prebake.store.images import image_files, read_image
-from prebake.store.origins import origins_of
 from prebake.store.shard import Shard, ShardReader
 from prebake.tokenizer.decoding import marked_pieces
 
@@ -27,6 +29,8 @@ _MOST_TOKENS, _FEWEST_TOKENS = 400, 80  # of one document
 _MOST_THUMBNAILS, _THUMBNAIL_SIDE = 4, 160  # of one document, and in pixels
 _AROUND_EDGE = 10  # tokens on either side, at least
 _CHARACTERS_PER_TOKEN = 12  # far above prose; a token of blanks or dashes can hold hundreds
+_SHOWN = 600  # characters of each side
+_WINDOW, _STEP = 300, 100  # a run of words is looked for in overlapping windows of so many characters
 
 
 class Piece(NamedTuple):
@@ -120,3 +124,23 @@ def _pieces(tokenizer: bytes, reader: ShardReader, first: int, mask: NDArray[np.
                 text = text[-room:]
             yield Piece(text, kind)
         done = stop
+
+
+def shortened(pair: Dropped) -> Dropped:
+    """Duplicates are shown from their start. A document and a test item are shown from near the words they share."""
+    document, match = pair.document, pair.match
+    if match is None or pair.similarity is not None:
+        return pair._replace(document=_passage(document, 0), match=match and _passage(match, 0))
+    document = _passage(document, _shared_start(document.text, match.text))
+    return pair._replace(document=document, match=_passage(match, _shared_start(match.text, document.text)))
+
+
+def _shared_start(text: str, other: str) -> int:
+    """Where the first window of `text` begins that holds a run of the other's words, or 0 if none does."""
+    windows = [text[start : start + _WINDOW] for start in range(0, len(text), _STEP)]
+    return min(ItemIndex([other]).search(windows), default=0) * _STEP
+
+
+def _passage(side: Quoted, start: int) -> Quoted:
+    before, after = "[…] " if start else "", " […]" if start + _SHOWN < len(side.text) else ""
+    return side._replace(text=before + side.text[start : start + _SHOWN] + after)

@@ -17,7 +17,7 @@ from prebake.builder.rejects import Rejected
 from prebake.builder.unit import UnitBuilder
 from prebake.errors import PrebakeError
 from prebake.identity import canonical
-from prebake.runtime.liveness import this_machine
+from prebake.runtime.processes import this_machine
 from prebake.streaming.requests import OFFER, Offer, ReaderRegistry, ReaderStatus, offer_for
 
 _POLL_SECONDS = 0.05

@@ -1,36 +1,39 @@
 """Workers on a Ray cluster. They read the input and write the shards themselves, and send back only counts."""
 
+import os
 import pickle
 import socket
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import ExitStack, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from prebake import __version__
-from prebake.builder.executors.base import Call, T
-from prebake.builder.executors.ray_cluster import connected
-from prebake.builder.executors.view import own_view
-from prebake.builder.executors.worker import attempt
+from prebake import __version__, files
 from prebake.builder.progress import say
+from prebake.builder.ray_cluster import connected
 from prebake.builder.unit import UnitBuilder
-from prebake.errors import PrebakeError, UsageError
+from prebake.builder.worker import attempt
+from prebake.errors import PrebakeError, StorageError, UsageError
 from prebake.files import FileInfo
-from prebake.runtime.cores import usable_cores
-from prebake.runtime.processes import ONE_THREAD
+from prebake.identity import checksum_of
+from prebake.runtime.processes import ONE_THREAD, usable_cores
+from prebake.store.folder import WORK
 
 _RETRIES = 5  # of a task whose worker or node was lost; a shard is written whole or not at all, so they are safe
 _RECOUNT_EVERY = 5.0  # seconds
 _INSTALL = "Install the same prebake on every node, or name it in the job's runtime_env."
 
 _builders: dict[str, UnitBuilder] = {}  # on a worker: the one of the present run, with its loaded tokenizer
+_MOUNT = "Mount it at the same path on every node, or use a bucket and give every node its credentials."
+_EDGE = 4096  # bytes that are compared at each end of a file
 
 
 class RayExecutor:
@@ -58,13 +61,13 @@ class RayExecutor:
             self._cpus, self._counted = _cluster_cpus(), time.monotonic()
         return self._limit or max(1, self._cpus)
 
-    def submit(self, call: Call[T], overlap: bool = False) -> Future[T]:
+    def submit(self, call: Callable[[Any], Any], overlap: bool = False) -> Future[Any]:
         return self._submit(self._task, call, self._limit)
 
     def close(self) -> None:
         self._stack.close()
 
-    def _submit(self, task: Any, call: Call[Any] | None, limit: int | None) -> Future[Any]:
+    def _submit(self, task: Any, call: Callable[[Any], Any] | None, limit: int | None) -> Future[Any]:
         future: Future[Any] = Future()
         with self._changed:
             # Ray would run all that it is given, on however many CPUs.
@@ -140,7 +143,6 @@ def _remote_function() -> Any:
 
             if prebake.__version__ != expected:
                 return f"{node} has prebake {prebake.__version__}, and the driver has {expected}"
-            from prebake.builder.executors.ray import serve
         except (ImportError, AttributeError) as error:
             return f"{node} cannot import prebake: {error}"
         return serve(node, run[0], call)
@@ -160,3 +162,73 @@ def serve(node: str, run: Any, call: bytes) -> bytes:
     with redirect_stdout(sys.stderr):  # what a transform prints must not mix with results
         method = pickle.loads(call)
         return pickle.dumps(attempt(method, _builders[run.hex()]) if method else (None, None))
+
+
+@dataclass(frozen=True)
+class View:
+    """What the driver sees, for another machine to compare."""
+
+    output: str
+    marker: str  # a file in the output that only this run can have written
+    inputs: dict[str, str]  # a sample of the files, and how each looks
+
+    def check(self, node: str) -> None:
+        """Raise a StorageError that names `node` unless this process sees the same."""
+        for url, expected in self.inputs.items():
+            with _reported(node, f"cannot read the input {files.redact(url)}"):
+                found = _look_at(url)
+            if found != expected:
+                raise StorageError(
+                    f"{node} has another file than the driver at {files.redact(url)}: "
+                    f"its size, time or content differs.\n{_MOUNT}"
+                )
+        with _reported(node, f"does not see the driver's output folder {files.redact(self.output)}"):
+            files.read(self.marker)
+        with _reported(node, f"cannot write to {files.redact(self.output)}"):
+            files.write(reply := f"{self.marker}-{os.urandom(8).hex()}", [b"\n"])
+            files.remove(reply)
+
+
+@contextmanager
+def own_view(output: str, listed: Sequence[Sequence[FileInfo]]) -> Iterator[View]:
+    """This machine's view, which others can check until the block ends. `listed` holds each source's files."""
+    urls = [url for source in listed for url in _sample(source)]
+    with _reported("The driver", "lost an input"):
+        inputs = {url: _look_at(url) for url in urls}
+    marker = files.join(output, WORK, f"view-{os.urandom(8).hex()}")
+    files.write(marker, [b"\n"])
+    try:
+        yield View(output, marker, inputs)
+    finally:
+        with suppress(StorageError):
+            files.remove(marker)
+
+
+def _sample(listed: Sequence[FileInfo]) -> list[str]:
+    """Files from all over a source. Mounts go by folder, and a bucket is the same from everywhere."""
+    local = [file.url for file in listed if not files.is_remote(file.url)]
+    by_folder = {os.path.dirname(url): url for url in local}
+    # A file of a commit on the hub cannot differ, and looking at it would cost every worker an API call.
+    remote = (file.url for file in listed if files.is_remote(file.url) and not files.is_fixed(file.url))
+    by_bucket = {url.split("/")[2]: url for url in remote}
+    groups = (local, list(by_folder.values()), list(by_bucket.values()))
+    return [url for urls in groups for url in urls[:: len(urls) // 32 + 1]]
+
+
+def _look_at(url: str) -> str:
+    file = files.stat(url)
+    if files.is_remote(url):
+        return f"{file.size} {file.stamp}"
+    # Not the stamp: inodes differ between the mounts of some shared file systems.
+    edges = files.read(url, 0, _EDGE) + files.read(url, max(0, file.size - _EDGE))
+    return f"{file.size} {int(os.path.getmtime(url))} {checksum_of(edges)}"
+
+
+@contextmanager
+def _reported(node: str, problem: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise StorageError(f"{node} {problem}.\n{_MOUNT}") from None
+    except PrebakeError as error:
+        raise StorageError(f"{node} {problem}.\n{error}") from None
