@@ -30,7 +30,7 @@ def index_of(plan: Plan, source: int, results: Sequence[list[BuiltUnit]], receip
     entries, shards = [], 0
     own = slice(plan.sources[source].start, plan.sources[source].stop)
     for units, extent in zip(results[own], receipts.extents(plan.tasks[own]), strict=True):
-        filled = [n for n, unit in enumerate(units) if unit.shard.train.documents or unit.shard.validation.documents]
+        filled = [n for n, unit in enumerate(units) if unit.has_documents]
         entries.append(TaskEntry(extent, len(units), shards, filled))
         shards += len(filled)
     return Index(plan.listing(source), entries, ())

@@ -63,7 +63,8 @@ def assemble(plan: Plan, results: list[list[BuiltUnit]], queue: TaskQueue) -> Ma
     joined: dict[int, list[BuiltUnit]] = {}  # by source, with the units of its validation_paths
     for number, (source, units) in enumerate(zip(recipe.sources, by_source, strict=True)):
         skips = total(unit.skips for unit in units)
-        if not (source.prepared or any(map(_has_documents, units)) or (source.train == 0 and UNUSED in skips)):
+        may_be_empty = source.prepared or (source.train == 0 and UNUSED in skips)
+        if not (may_be_empty or any(unit.has_documents for unit in units)):
             raise nothing_usable(source, skips)
         check_bad_records(source, count_records(units), recipe.max_bad_records, folder.join(REJECTS))
         joined.setdefault(number - reads_validation_paths(recipe.sources, number), []).extend(units)
@@ -120,14 +121,10 @@ def _list_rejects(
         files.remove(folder.join(REJECTS))
 
 
-def _has_documents(unit: BuiltUnit) -> bool:
-    return bool(unit.shard.train.documents or unit.shard.validation.documents)
-
-
 def _source_entry(number: int, units: list[BuiltUnit], queue: TaskQueue, known: KnownLines) -> SourceEntry:
     folder, recipe = queue.builder.folder, queue.builder.settings.recipe
     source, skips = recipe.sources[number], total(unit.skips for unit in units)
-    filled = list(filter(_has_documents, units))
+    filled = [unit for unit in units if unit.has_documents]
     warnings = list(queue.builder.settings.warnings.get(source.name, ()))
     if source.validation and not any(unit.shard.validation.documents for unit in filled):
         warnings.append(

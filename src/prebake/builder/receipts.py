@@ -14,7 +14,7 @@ from prebake.readers import Task
 from prebake.store.folder import Folder
 from prebake.store.images import is_whole
 from prebake.store.outline import RECEIPTS, BuiltUnit, Receipt, read_units, receipt_path
-from prebake.store.sealed import read_sealed, seal, unseal
+from prebake.store.sealed import read_sealed, seal
 
 
 class Receipts:
@@ -95,10 +95,6 @@ class Receipts:
 
     def _names(self) -> set[str]:
         return {name.removesuffix(".json") for name in files.names(self._folder.join(RECEIPTS))}
-
-
-def read_receipt(url: str) -> Receipt:
-    return unseal(files.read(url), Receipt)
 
 
 @lru_cache(64)  # a large file has many tasks

@@ -133,7 +133,7 @@ class UnitBuilder:
     def _with_kept(self, source: int, unit: Unit, built: BuiltUnit, encoded: EncodedUnit | None = None) -> BuiltUnit:
         """The unit with its kept columns. Unless it was `encoded` just now, its companion tells its records."""
         names, shard = self.settings.recipe.sources[source].keep, built.shard
-        if not (names and shard.companion and (shard.train.documents or shard.validation.documents)):
+        if not (names and shard.companion and built.has_documents):
             return built
         if encoded:
             parsed, indices = encoded.parsed, encoded.documents.columns[RECORD]

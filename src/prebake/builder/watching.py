@@ -1,9 +1,9 @@
 """Noticing that a file has changed which no recipe names: an image, or what a transform reads or imports.
 
-A unit leaves a *watch list* of such files, with their stamps. Every run begins by checking all lists, and marks those
-that are out of date. The marks stay, and together they are part of the names of receipts. So after a change every task
-is read again. For an image, the marked units are built. A transform may remember a file, or share it with another
-through a module, so for one of its files all units that have a transform are built.
+Each unit leaves a *watch list* of such files, with their stamps. Every run first checks all lists, and writes a mark
+for each that is out of date. The names of receipts depend on the marks, so after a change every task is read again.
+A changed image rebuilds only the marked units. A changed file of a transform rebuilds all units that have a transform,
+since a transform may remember the file or share it with another.
 """
 
 import os
@@ -16,7 +16,7 @@ import msgspec
 from prebake import files, identity, readers
 from prebake.files import FileInfo
 from prebake.store.folder import WORK, Folder
-from prebake.store.sealed import seal, unseal
+from prebake.store.sealed import read_sealed, seal
 from prebake.store.shard import companion_path
 
 WATCH_LISTS = f"{WORK}/watched"
@@ -26,7 +26,7 @@ _THREADS = 32
 
 
 class Changes(NamedTuple):
-    """Each stands for all the changes that an output has seen so far, and is empty before the first."""
+    """A hash of the marks that an output holds, for each sort of watched file. It is empty while there is none."""
 
     images: str = ""
     transforms: str = ""
@@ -76,17 +76,10 @@ def _is_unchanged(file: FileInfo, content: str | None) -> bool:
 
 def watched_companion(folder: Folder, key: str) -> str:
     """The key of a unit's companion. Raises FileNotFoundError unless the unit was built from the present images."""
-    watched = read_watch_list(folder.join(WATCH_LISTS, key))
+    watched = read_sealed(folder.join(WATCH_LISTS, key), WatchList)
     if not watched or files.exists(folder.join(_OUTDATED, watched.name)):
         raise FileNotFoundError(key)
     return watched.companion
-
-
-def read_watch_list(url: str) -> WatchList | None:
-    try:
-        return unseal(files.read(url), WatchList)
-    except (FileNotFoundError, msgspec.DecodeError):
-        return None
 
 
 def find_changes(output: str) -> Changes:
@@ -95,7 +88,7 @@ def find_changes(output: str) -> Changes:
     marked = set(files.names(folder.join(_OUTDATED)))
 
     def check(key: str) -> None:
-        if watched := read_watch_list(folder.join(WATCH_LISTS, key)):
+        if watched := read_sealed(folder.join(WATCH_LISTS, key), WatchList):
             unchanged = (_is_unchanged(file, watched.contents.get(file.url)) for file in watched.stamps)
             if watched.name in marked or all(unchanged):
                 return
@@ -114,7 +107,7 @@ def find_changes(output: str) -> Changes:
 def forget_watch_lists(output: str, used: set[str]) -> None:
     """Remove the lists of units whose companions are not among the `used` paths."""
     for file in files.walk(files.join(output, WATCH_LISTS)):
-        watched = read_watch_list(file.url)
+        watched = read_sealed(file.url, WatchList)
         if watched and watched.companion and companion_path(watched.companion) not in used:
             files.remove(file.url)
 

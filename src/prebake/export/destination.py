@@ -17,8 +17,14 @@ from prebake import files
 from prebake.errors import StorageError, UsageError
 from prebake.identity import canonical
 from prebake.readers.non_data import ABOUT
+from prebake.store.sealed import read_json
 
 RECEIPT = ".prebake-export"
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    key: str  # stands for the data and for the export's settings
+    files: dict[str, tuple[int, str]]  # each file's size and checksum, by its path from the receipt's folder
 
 
 class Destination:
@@ -33,11 +39,14 @@ class Destination:
         self._receipt = f".{self._prefix}{RECEIPT}" if suffixes else RECEIPT
 
     def is_finished(self) -> bool:
-        """Whether this very export is there already, whole and unchanged."""
-        missing = missing_files(os.path.join(self._folder, self._receipt), self._key)
-        if missing is None:
-            self._refuse_filled()
-        return missing == []
+        """Whether this very export is there already, whole and unchanged. One that lacks files can be finished."""
+        receipt = self._read_receipt()
+        if receipt and receipt.key == self._key:
+            present = {name: facts for name, facts in receipt.files.items() if os.path.lexists(self._at(name))}
+            if all(self._is_unchanged(name, *facts) for name, facts in present.items()):
+                return present == receipt.files
+        self._refuse_filled()
+        return False
 
     @contextmanager
     def staged(self) -> Iterator[str]:
@@ -50,7 +59,8 @@ class Destination:
             os.makedirs(staging)
             yield os.path.join(staging, self._prefix)
             names = _files_of(staging)
-            write_receipt(os.path.join(staging, self._receipt), self._key, names)
+            receipt = Receipt(self._key, {name: _describe(os.path.join(staging, name)) for name in names})
+            Path(staging, self._receipt).write_bytes(canonical(receipt))
             # The receipt goes first: by it, a later run knows the files of one that was killed among the moves.
             self._publish(staging, [self._receipt, *names], in_place)
         except OSError as error:
@@ -62,6 +72,23 @@ class Destination:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
+    def _at(self, name: str) -> str:
+        return os.path.join(self._folder, name)
+
+    def _read_receipt(self) -> Receipt | None:
+        with suppress(StorageError):
+            return read_json(self._at(self._receipt), Receipt)
+        return None
+
+    def _is_unchanged(self, name: str, size: int, checksum: str) -> bool:
+        """Only a file that is newer than the receipt is read."""
+        with suppress(OSError):
+            status, written = os.stat(self._at(name)), os.stat(self._at(self._receipt)).st_mtime_ns
+            return status.st_size == size and (
+                status.st_mtime_ns <= written or _describe(self._at(name))[1] == checksum
+            )
+        return False
+
     def _publish(self, staging: str, names: list[str], in_place: bool) -> None:
         for name in names:
             with open(os.path.join(staging, name), "r+b") as file:
@@ -70,10 +97,10 @@ class Destination:
             return
         if in_place:
             # An earlier export under this prefix may have left a template or records that are not this one's.
-            earlier, about = listed_files(os.path.join(self._folder, self._receipt)), os.path.join(ABOUT, self._prefix)
-            present = (os.path.join(about, name) for name in _files_of(os.path.join(self._folder, about)))
-            for name in set(present).intersection(earlier).difference(names):
-                Path(self._folder, name).unlink(missing_ok=True)
+            earlier, about = self._read_receipt(), os.path.join(ABOUT, self._prefix)
+            present = {os.path.join(about, name) for name in _files_of(self._at(about))}
+            for name in present.intersection(earlier.files if earlier else ()).difference(names):
+                Path(self._at(name)).unlink(missing_ok=True)
             _move(names, staging, self._folder)
             return
         try:
@@ -120,51 +147,7 @@ def _move(names: list[str], staging: str, folder: str) -> None:
         raise
 
 
-class Receipt(msgspec.Struct, frozen=True):
-    key: str  # stands for the data and for the export's settings
-    files: dict[str, tuple[int, str]]  # each file's size and checksum, by its path from the receipt's folder
-
-
-def write_receipt(path: str, key: str, names: list[str]) -> None:
-    """Record the files with these names, which lie in the receipt's folder or below it."""
-    located = {name: os.path.join(os.path.dirname(path), name) for name in names}
-    listed = {name: (os.path.getsize(file), _checksum(file)) for name, file in located.items()}
-    with open(path, "wb") as receipt:
-        receipt.write(canonical(Receipt(key, listed)))
-
-
-def listed_files(path: str) -> list[str]:
-    """The files that a receipt lists, or none if there is no receipt."""
-    try:
-        with open(path, "rb") as file:
-            return list(msgspec.json.decode(file.read(), type=Receipt).files)
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
-        return []
-
-
-def missing_files(path: str, key: str) -> list[str] | None:
-    """The files that the export with this key lacks. None means that it is not there, or that a file was changed.
-
-    Only a file that is newer than the receipt is read, so the usual check costs one `stat` for each file.
-    """
-    try:
-        with open(path, "rb") as file:
-            receipt, written = msgspec.json.decode(file.read(), type=Receipt), os.fstat(file.fileno()).st_mtime_ns
-        if receipt.key != key:
-            return None
-        missing = []
-        for name, (size, checksum) in receipt.files.items():
-            if not os.path.lexists(located := os.path.join(os.path.dirname(path), name)):
-                missing.append(name)
-                continue
-            status = os.stat(located)
-            if status.st_size != size or (status.st_mtime_ns > written and _checksum(located) != checksum):
-                return None
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
-        return None
-    return missing
-
-
-def _checksum(path: str) -> str:
+def _describe(path: str) -> tuple[int, str]:
+    """A file's size and checksum."""
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+        return os.path.getsize(path), hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()

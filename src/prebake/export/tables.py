@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -24,26 +25,23 @@ _ORIGIN_TYPE = pa.struct({"source": pa.string(), "file": pa.string(), "line": pa
 
 
 def write_parquet(chunks: Iterable[DocumentBatch], folder: str, facts: ExportFacts, bridge: bool) -> None:
-    table, suffix = (_bridge_table, ".idx.parquet") if bridge else (_table, ".parquet")
+    table, suffix = (_bridge_table, ".idx.parquet") if bridge else (_parquet_table, ".parquet")
+
+    def writer(path: str, schema: Any) -> Any:
+        schema = schema.with_metadata({FOOTER_KEY: canonical(facts)})
+        return pq.ParquetWriter(path, schema, compression="zstd", write_statistics=False)
+
     # The names hold no word such as "validation", from which `datasets` would infer a split.
-    remaining = iter(chunks)
-    for number, first in enumerate(remaining):
-        path, tokens = os.path.join(folder, f"part-{number:05}{suffix}"), 0
-        schema = table(first.take(np.arange(1))).schema.with_metadata({FOOTER_KEY: canonical(facts)})
-        with pq.ParquetWriter(path, schema, compression="zstd", write_statistics=False) as writer:
-            for chunk in chain([first], remaining):
-                writer.write_table(table(chunk))
-                if (tokens := tokens + len(chunk.tokens)) >= FILE_TOKENS:
-                    break
+    _write_files(chunks, folder, "part-{:05}" + suffix, table, writer)
 
 
-def _table(chunk: DocumentBatch) -> Any:
+def _parquet_table(chunk: DocumentBatch) -> Any:
     columns = {}
-    for prefix, side in named_sides(chunk).items():
+    for prefix, side in _named_sides(chunk).items():
         ids = side.tokens.astype(np.int32)
         columns[f"{prefix}input_ids"] = _lists(ids, side.offsets)
         columns[f"{prefix}labels"] = _lists(np.where(side.trained, ids, IGNORE), side.offsets)
-    columns |= verdict_columns(chunk)
+    columns |= _verdict_columns(chunk)
     if SEQ_LENGTHS in chunk.columns:
         lengths = np.concatenate(list(chunk.columns[SEQ_LENGTHS]))
         positions = np.arange(len(chunk.tokens)) - np.repeat(offsets_of(lengths)[:-1], lengths)
@@ -90,8 +88,9 @@ def write_dataset_dict(splits: Mapping[str, Iterable[DocumentBatch]], folder: st
     """Write each split into `folder`. `datasets` names its caches after `key`, so other data must have another."""
     for split, chunks in splits.items():
         (place := Path(folder, split)).mkdir()
+        names = _write_files(chunks, place, "data-{:05}.arrow", _dataset_table, _stream_writer)
         state: dict[str, Any] = {
-            "_data_files": [{"filename": name} for name in _write_files(chunks, place)],
+            "_data_files": [{"filename": name} for name in names],
             "_fingerprint": key_of(key, split)[:16],
             "_format_columns": None,
             "_format_kwargs": {},
@@ -104,14 +103,27 @@ def write_dataset_dict(splits: Mapping[str, Iterable[DocumentBatch]], folder: st
     Path(folder, "dataset_dict.json").write_text(json.dumps({"splits": list(splits)}))
 
 
-def _write_files(chunks: Iterable[DocumentBatch], folder: Path) -> list[str]:
+@contextmanager
+def _stream_writer(path: str, schema: Any) -> Iterator[Any]:
+    with pa.OSFile(path, "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+        yield writer
+
+
+def _write_files(
+    chunks: Iterable[DocumentBatch],
+    folder: str | Path,
+    pattern: str,
+    table: Callable[[DocumentBatch], Any],
+    open_writer: Callable[[str, Any], Any],
+) -> list[str]:
+    """Write the chunks into numbered files of about `FILE_TOKENS` each, and return their names."""
     remaining, names = iter(chunks), []
     for number, first in enumerate(remaining):
-        names.append(f"data-{number:05}.arrow")
-        tokens, schema = 0, _dataset_table(first.take(np.arange(0))).schema
-        with pa.OSFile(os.fspath(folder / names[-1]), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+        names.append(pattern.format(number))
+        tokens, schema = 0, table(first.take(np.arange(1))).schema
+        with open_writer(os.path.join(folder, names[-1]), schema) as writer:
             for chunk in chain([first], remaining):
-                writer.write_table(_dataset_table(chunk))
+                writer.write_table(table(chunk))
                 if (tokens := tokens + len(chunk.tokens)) >= FILE_TOKENS:
                     break
     return names
@@ -119,10 +131,10 @@ def _write_files(chunks: Iterable[DocumentBatch], folder: Path) -> list[str]:
 
 def _dataset_table(chunk: DocumentBatch) -> Any:
     """A chunk's columns. Plain examples get only three, since the trainers' collators pass all on to the model."""
-    sides, others = named_sides(chunk), verdict_columns(chunk)
+    sides, others = _named_sides(chunk), _verdict_columns(chunk)
     # The rest is what LLaMA-Factory's collators look up in pairs and in feedback.
     if "label" in others:
-        sides["kl_"], others["kto_tags"] = mismatched(chunk), others["label"]
+        sides["kl_"], others["kto_tags"] = _mismatched(chunk), others["label"]
     if others:
         others |= dict.fromkeys(("images", "videos", "audios"), pa.nulls(len(chunk)))
     columns = {prefix + name: values for prefix, side in sides.items() for name, values in _sequences(side).items()}
@@ -139,7 +151,7 @@ def _sequences(chunk: DocumentBatch) -> dict[str, Any]:
     return {name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()}
 
 
-def named_sides(chunk: DocumentBatch) -> dict[str, DocumentBatch]:
+def _named_sides(chunk: DocumentBatch) -> dict[str, DocumentBatch]:
     """The sequences of a chunk by the prefix of their columns: the two sides of pairs, or else the documents."""
     if CHOSEN_TOKENS not in chunk.columns:
         return {"": chunk}
@@ -147,14 +159,14 @@ def named_sides(chunk: DocumentBatch) -> dict[str, DocumentBatch]:
     return {name: sides.take(np.arange(n, len(sides), 2)) for n, name in enumerate(("chosen_", "rejected_"))}
 
 
-def verdict_columns(chunk: DocumentBatch) -> dict[str, Any]:
+def _verdict_columns(chunk: DocumentBatch) -> dict[str, Any]:
     """The margin of pairs, which is 0 where there is none, or the label of feedback."""
     if MARGIN in chunk.columns:
         return {"margin": pa.array(np.nan_to_num(chunk.columns[MARGIN]), pa.float64())}
     return {"label": pa.array(chunk.columns[LABEL].astype(np.bool_))} if LABEL in chunk.columns else {}
 
 
-def mismatched(chunk: DocumentBatch) -> DocumentBatch:
+def _mismatched(chunk: DocumentBatch) -> DocumentBatch:
     """Each document's prompt with the reply of the one before it, by which KTO estimates its divergence."""
     documents = [chunk.document(number) for number in range(len(chunk))]
     edges = [start + int(mask.argmax()) for start, (_, mask) in zip(chunk.offsets.tolist(), documents, strict=False)]

@@ -1,23 +1,23 @@
 """Remove the files that no kept version of a dataset lists, and on request its earlier versions."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-import msgspec
-
 from prebake import files
 from prebake.builder.once import folder_lease
-from prebake.builder.receipts import read_receipt
 from prebake.builder.watching import forget_watch_lists
 from prebake.errors import PrebakeError, StorageError
 from prebake.files import FileInfo
 from prebake.files.local import is_out_of_space
 from prebake.store.manifest import read_manifest
-from prebake.store.outline import RECEIPTS, outline_path
+from prebake.store.outline import RECEIPTS, BuiltUnit, Receipt, outline_path
+from prebake.store.sealed import read_sealed
 from prebake.store.unfinished import read_started
 from prebake.store.versions import earlier_versions, read_version, unused_files, used_paths, version_path
+
+_BUILDERS = ("builder", "stream")  # the roles of those who write shards
 
 
 class Unused(NamedTuple):
@@ -50,29 +50,24 @@ def clean(output: str, keep: Sequence[str] | None = None, *, dry_run: bool = Fal
         return gone or unused
 
 
-def _exclude_builders(output: str, held: ExitStack) -> None:
-    for lease in (folder_lease(output), folder_lease(output, "stream")):
+def _exclude_builders(output: str, held: ExitStack, roles: Sequence[str] = _BUILDERS) -> None:
+    for lease in (folder_lease(output, role) for role in roles):
         if not lease.take():
-            raise _at_work(output)
+            raise PrebakeError(f"A prepare or a stream is at work in {files.display(output)}.\nClean once it ends.")
         held.callback(lease.release)
 
 
 def _make_room(output: str, keep: Sequence[str] | None) -> Unused:
     """On a full disk no lease can be written, so remove a little without one. Returns all that can go."""
-    for lease in (folder_lease(output), folder_lease(output, "stream")):
-        with suppress(StorageError):  # which means that nobody holds it
-            if not lease.is_free():
-                raise _at_work(output)
+    for role in _BUILDERS:
+        with suppress(StorageError), ExitStack() as held:  # a lease that cannot be written is held by nobody
+            _exclude_builders(output, held, [role])
     unused, _ = _find_unused(output, keep)
     for version in unused.versions:
         files.remove(files.join(output, version_path(version)))
     for file in heapq.nlargest(2, unused.files, key=lambda file: file.size):
         files.remove(file.url)
     return unused
-
-
-def _at_work(output: str) -> PrebakeError:
-    return PrebakeError(f"A prepare or a stream is at work in {files.display(output)}.\nClean once it ends.")
 
 
 def _find_unused(output: str, keep: Sequence[str] | None) -> tuple[Unused, set[str]]:
@@ -91,25 +86,17 @@ def _remove(output: str, unused: Unused, used: set[str]) -> None:
     for version in unused.versions:
         files.remove(files.join(output, version_path(version)))
     companions = set(used)
-    for receipt in files.walk(files.join(output, RECEIPTS)):
-        if _lists_only(receipt.url, used):
-            companions.update(file.path for unit in read_receipt(receipt.url).units for file in unit.shard.files())
+    for file in files.walk(files.join(output, RECEIPTS)):
+        receipt = read_sealed(file.url, Receipt)
+        # No manifest lists a shard without documents, but a follower needs its receipt.
+        if receipt and _paths(unit for unit in receipt.units if unit.has_documents) <= used:
+            companions |= _paths(receipt.units)
         else:
-            files.remove(receipt.url)
+            files.remove(file.url)
     forget_watch_lists(output, companions)
     for file in unused.files:
         files.remove(file.url)
 
 
-def _lists_only(receipt: str, used: set[str]) -> bool:
-    """Whether a receipt is sound, and all the files that it lists are among the `used` ones."""
-    try:
-        # No manifest lists a shard without documents, but a follower needs its receipt.
-        shards = (
-            unit.shard
-            for unit in read_receipt(receipt).units
-            if unit.shard.train.documents or unit.shard.validation.documents
-        )
-        return all(file.path in used for shard in shards for file in shard.files())
-    except msgspec.DecodeError:
-        return False
+def _paths(units: Iterable[BuiltUnit]) -> set[str]:
+    return {file.path for unit in units for file in unit.shard.files()}

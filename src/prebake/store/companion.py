@@ -7,18 +7,18 @@ the inputs lie.
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from prebake.documents import HASH, RESULT
-from prebake.identity import canonical
-from prebake.order.arrays import Ints, offsets_of
+from prebake.order.arrays import Ints
 from prebake.places import Origin, Place
 from prebake.store.folder import ORIGINS, Folder
+from prebake.store.index import end_to_end, read_values
+from prebake.store.manifest import SourceEntry
 from prebake.store.shard import CompanionEntry, Shard, companion_path
 from prebake.store.tensors import Stored, TensorFile, json_tensor, serialize
 
@@ -47,7 +47,7 @@ class UnitFacts(msgspec.Struct, frozen=True):
 
 
 class RecordPosition(NamedTuple):
-    """A document's values in those columns."""
+    """Where a document's record lies within its unit."""
 
     number: int  # in its section, from 0
     section: int = 0
@@ -68,7 +68,7 @@ def write_companion(
     if rejects:
         tensors["rejects"] = json_tensor(rejects)
     stored = serialize(tensors, msgspec.structs.asdict(facts)).write(root, companion_path(key), replace=replace)
-    return _listed(facts, key, stored.size, stored.checksum)
+    return msgspec.structs.replace(facts.shard, companion=CompanionEntry(key, stored.size, stored.checksum))
 
 
 class CompanionReader:
@@ -81,7 +81,9 @@ class CompanionReader:
 
     def shard(self, key: str) -> Shard:
         """The entry of the shard, with this companion under `key`."""
-        return _listed(self.facts, key, self._file.size, self._file.checksum)
+        return msgspec.structs.replace(
+            self.facts.shard, companion=CompanionEntry(key, self._file.size, self._file.checksum)
+        )
 
     def rejects(self) -> list[Reject]:
         file = self._file
@@ -119,35 +121,18 @@ def _columns(file: TensorFile) -> dict[str, list[Any]]:
     return columns | ({ID: msgspec.json.decode(file.read(ID).data)} if ID in file.tensors else {})
 
 
-def _listed(facts: UnitFacts, key: str, size: int, checksum: str) -> Shard:
-    return msgspec.structs.replace(facts.shard, companion=CompanionEntry(key, size, checksum))
-
-
-class SourceShards(Protocol):
-    """The shards of one source, as a manifest lists them."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def shards(self) -> Sequence[Shard]: ...
-    @property
-    def origins(self) -> Stored | None: ...
-
-
 def write_origins(folder: Folder, units: Iterable[Sequence[Place]]) -> Stored:
     """Publish the places of some shards, given in the order of those shards."""
-    entries = list(map(canonical, units))
-    places = np.frombuffer(b"".join(entries), np.uint8)
-    return folder.store(ORIGINS, serialize({"offsets": offsets_of(list(map(len, entries))), "places": places}, {}))
+    places, offsets = end_to_end(units)
+    return folder.store(ORIGINS, serialize({"offsets": offsets, "places": places}, {}))
 
 
-def read_places(folder: Folder, source: SourceShards) -> list[list[Place]]:
+def read_places(folder: Folder, source: SourceEntry) -> list[list[Place]]:
     """What `write_origins` was given for these shards. Release 0.1 kept no places."""
     if not source.origins:
         return [[] for _ in source.shards]
     file = folder.open(source.origins)
-    places, decode = file.read("places").data, msgspec.json.Decoder(list[Place]).decode
-    return [decode(places[start:stop]) for start, stop in pairwise(file.read("offsets").tolist())]
+    return read_values(file, "places", file.read("offsets"), list[Place])
 
 
 class ShardOrigins(NamedTuple):
@@ -177,12 +162,11 @@ class ShardOrigins(NamedTuple):
         return self.places or ()
 
 
-def origins_of(folder: Folder, source: SourceShards, position: int) -> ShardOrigins:
+def origins_of(folder: Folder, source: SourceEntry, position: int) -> ShardOrigins:
     """The origins of the shard at this position among the source's."""
     return ShardOrigins(folder, source.name, source.origins, position, source.shards[position].companion)
 
 
 @functools.lru_cache(maxsize=8)
 def _places(file: TensorFile, shard: int) -> list[Place]:
-    start, stop = file.read("offsets", shard, shard + 2).tolist()
-    return msgspec.json.decode(file.read("places", start, stop).data, type=list[Place])
+    return read_values(file, "places", file.read("offsets", shard, shard + 2), list[Place])[0]

@@ -4,7 +4,7 @@ It is one file that is read in parts, so that opening a dataset costs little how
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, overload
@@ -18,7 +18,7 @@ from prebake.order.arrays import Ints, offsets_of
 from prebake.order.windows import Piece
 from prebake.store.folder import INDEX, Folder
 from prebake.store.shard import Shard
-from prebake.store.tensors import Stored, serialize
+from prebake.store.tensors import Stored, TensorFile, serialize
 
 T = TypeVar("T")
 
@@ -95,12 +95,8 @@ class Index:
 
     def write(self, folder: Folder) -> Stored:
         tensors = {name: self.column(name) for name in (*Listing._fields, "contents")}
-        for name, items in (("tasks", self.tasks), ("shards", self.shards)):
-            encoded = list(map(msgspec.json.encode, items))
-            tensors |= {
-                name: np.frombuffer(b"".join(encoded), np.uint8),
-                f"{name}_offsets": offsets_of(list(map(len, encoded))),
-            }
+        tensors["tasks"], tensors["tasks_offsets"] = end_to_end(self.tasks)
+        tensors["shards"], tensors["shards_offsets"] = end_to_end(self.shards)
         return folder.store(INDEX, serialize(tensors, {}))
 
 
@@ -147,8 +143,20 @@ def content_of(numbers: Sequence[int], shards: Sequence[Shard]) -> int:
     return number_of(numbers, [shard.content for shard in shards])
 
 
+def end_to_end(values: Iterable[Any]) -> tuple[NDArray[np.uint8], Ints]:
+    """Two tensors from which any of these values can be read alone: their JSON, and where each begins in that."""
+    encoded = list(map(msgspec.json.encode, values))
+    return np.frombuffer(b"".join(encoded), np.uint8), offsets_of(list(map(len, encoded)))
+
+
+def read_values(file: TensorFile, name: str, offsets: Ints, kind: type[T]) -> list[T]:
+    """The values between some of the offsets that `end_to_end` gave."""
+    data, decode = file.read(name, int(offsets[0]), int(offsets[-1])).data, msgspec.json.Decoder(kind).decode
+    return [decode(data[start:stop]) for start, stop in pairwise((offsets - offsets[0]).tolist())]
+
+
 class _List(Sequence[T], Generic[T]):
-    """Values that lie end to end as JSON."""
+    """A list that `end_to_end` has stored. It reads the values that are asked for."""
 
     def __init__(self, folder: Folder, stored: Stored, name: str, kind: type[T]) -> None:
         self._folder, self._stored, self._name, self._kind = folder, stored, name, kind
@@ -178,7 +186,5 @@ class _List(Sequence[T], Generic[T]):
         return self._read(0, len(self))
 
     def _read(self, start: int, stop: int) -> list[T]:
-        file, decode = self._folder.open(self._stored), msgspec.json.Decoder(self._kind).decode
-        offsets = file.read(f"{self._name}_offsets", start, stop + 1).astype(np.int64)
-        data = file.read(self._name, int(offsets[0]), int(offsets[-1])).data
-        return [decode(data[first:last]) for first, last in pairwise((offsets - offsets[0]).tolist())]
+        file = self._folder.open(self._stored)
+        return read_values(file, self._name, file.read(f"{self._name}_offsets", start, stop + 1), self._kind)

@@ -42,6 +42,11 @@ class BuiltUnit(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     kept: dict[str, FirstValue] = {}  # for each kept column that has a value
     reused: bool = True  # False only for the run that has just written the shard
 
+    @property
+    def has_documents(self) -> bool:
+        """A manifest lists only the shards of such units."""
+        return bool(self.shard.train.documents or self.shard.validation.documents)
+
 
 class Receipt(msgspec.Struct, frozen=True, gc=False):
     """What became of a task. Its name leaves out its files' inodes, which some mounts number anew on each machine.

@@ -3,6 +3,7 @@
 One whose content ends up in a dataset is *sealed* with a checksum, since a flipped digit would still be valid JSON.
 """
 
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -24,17 +25,6 @@ def seal(value: Any) -> bytes:
     return msgspec.json.encode(_Sealed(msgspec.Raw(data), checksum_of(data)))
 
 
-def unseal(data: bytes, kind: type[T]) -> T:
-    """The value that `seal` was given. Damage raises msgspec.DecodeError."""
-    try:
-        sealed = msgspec.json.decode(data, type=_Sealed)
-    except UnicodeDecodeError as error:
-        raise msgspec.DecodeError(str(error)) from None
-    if checksum_of(memoryview(sealed.value)) != sealed.checksum:
-        raise msgspec.DecodeError("its checksum is wrong")
-    return msgspec.json.decode(sealed.value, type=kind)
-
-
 def read_json(url: str, kind: type[T]) -> T | None:
     """The value in a plain JSON file, or None if the file is missing or holds no such value."""
     try:
@@ -45,7 +35,7 @@ def read_json(url: str, kind: type[T]) -> T | None:
 
 def read_sealed(url: str, kind: type[T]) -> T | None:
     """The value in a file that holds the result of `seal`, or None if the file is missing or damaged."""
-    try:
-        return unseal(files.read(url), kind)
-    except (FileNotFoundError, msgspec.DecodeError):
-        return None
+    with suppress(msgspec.DecodeError):
+        if (sealed := read_json(url, _Sealed)) and checksum_of(memoryview(sealed.value)) == sealed.checksum:
+            return msgspec.json.decode(sealed.value, type=kind)
+    return None

@@ -23,7 +23,7 @@ from prebake.recipe.schema import Recipe, Split
 from prebake.runtime.lease import LEASE_SECONDS, Lease
 from prebake.runtime.processes import this_machine
 from prebake.store.folder import WORK
-from prebake.store.sealed import seal, unseal
+from prebake.store.sealed import read_sealed, seal
 
 _FOLDER = f"{WORK}/listings"
 _calls: Counter[str] = Counter()  # how often this process has opened each stream
@@ -68,12 +68,12 @@ class SharedListing:
         """The list of a live process that came earlier. If there is none, `own` is written down instead."""
         first_seen = None
         while not self._lease.take():
-            with suppress(FileNotFoundError, msgspec.DecodeError):
+            with suppress(FileNotFoundError):
                 renewed = os.stat(self._lease.path).st_mtime
                 first_seen = first_seen or renewed
                 # A lease that looks old was left on another machine, or that machine's clock differs. Waiting tells.
                 alive = abs(time.time() - renewed) < LEASE_SECONDS or renewed != first_seen
-                if alive and (first := unseal(files.read(self._path), _Listing)).lease == self._lease_checksum():
+                if alive and (first := read_sealed(self._path, _Listing)) and first.lease == self._lease_checksum():
                     return first
             time.sleep(0.02)
         self._holder = os.getpid()
