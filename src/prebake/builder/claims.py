@@ -43,7 +43,8 @@ def claimed_together(tasks: Sequence[Task], order: Sequence[int]) -> dict[int, i
 class Claims:
     """The claims of one process on the tasks that `key` stands for. They hold until its `with` block ends.
 
-    `together` comes from `claimed_together`. Without it, each task has a claim of its own.
+    `draw` gives each task's number and whose it is to build. `together` comes from `claimed_together`; without it,
+    each task has a claim of its own.
     """
 
     def __init__(self, output: str, key: str, together: Mapping[int, int] = {}) -> None:
@@ -60,10 +61,6 @@ class Claims:
 
     def __exit__(self, *_: object) -> None:
         self._lease.release()
-
-    def draw(self, numbers: Iterable[int], stopped: Callable[[], bool]) -> Iterator[tuple[int, Claim]]:
-        """Each task's number, and whose it is to build."""
-        raise NotImplementedError
 
     def _path(self, number: int) -> str:
         return f"{self._folder}/{self._together.get(number, number)}"

@@ -14,12 +14,13 @@ from prebake.builder.holding_out import remember_rules
 from prebake.builder.indexing import index_of, indexed
 from prebake.builder.keeping import check_kept
 from prebake.builder.plan import BuildSettings, Plan
-from prebake.builder.queue import TaskQueue, known_lines
+from prebake.builder.queue import TaskQueue
 from prebake.builder.receipts import Receipts
 from prebake.builder.rejects import (
     KnownLines,
     check_bad_records,
     count_records,
+    known_lines,
     nothing_usable,
     reject_lines,
     total,

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from msgspec.structs import replace
 
-from prebake import files, readers
-from prebake.builder.claims import Claim, Claims
+from prebake import files
+from prebake.builder.claims import Claim, HelpersClaims, LeadersClaims
 from prebake.builder.processes import ProcessExecutor
 from prebake.builder.progress import Progress
-from prebake.builder.rejects import KnownLines, Rejected, explain
+from prebake.builder.rejects import Rejected, explain, known_lines
 from prebake.builder.unit import UnitBuilder
 from prebake.errors import DataError, UsageError, require, suggestion
-from prebake.files import FileInfo, redact
+from prebake.files import FileInfo
 from prebake.readers import Task
 from prebake.runtime.processes import usable_cores
 from prebake.store.outline import BuiltUnit
@@ -35,7 +35,6 @@ T = TypeVar("T")
 
 _MOST_FED = 128  # large files that this process reads for the workers; with more, each worker reads its own
 _SEARCHED_SIZE = 2**28  # up to so much input, a bad record is reported only once it is known to be the first
-Call = Callable[[UnitBuilder], T]  # it is pickled, and applied to a worker's own builder
 EXECUTORS = ("local", "ray")
 
 
@@ -76,7 +75,7 @@ class TaskQueue:
         tasks: Sequence[Task],
         *,
         order: Sequence[int] | None = None,
-        claims: Claims | None = None,
+        claims: LeadersClaims | None = None,
         afresh: bool = False,
     ) -> list[list[BuiltUnit]]:
         """The units of each of these tasks, once all are built. With `afresh`, receipts count for nothing.
@@ -100,7 +99,7 @@ class TaskQueue:
         return self.build(tasks, order=order) if distrusted else built
 
     def draw(
-        self, tasks: Sequence[Task], numbers: Sequence[int], claims: Claims | None
+        self, tasks: Sequence[Task], numbers: Sequence[int], claims: LeadersClaims | HelpersClaims | None
     ) -> Iterator[tuple[int, list[BuiltUnit]]]:
         """Build the tasks with these numbers, as far as `claims` gives them to this process. Yields each when done."""
         fair_share = sum(tasks[number].size for number in numbers) / min(self.capacity, _MOST_FED)
@@ -114,14 +113,16 @@ class TaskQueue:
                     continue
                 drawn.append(number)
                 if claim is Claim.LEFT and (receipt := self.builder.receipts.read(tasks[number])) is not None:
-                    yield finished([replace(unit, reused=False) for unit in receipt])  # another machine has built it
+                    done: Future[list[BuiltUnit]] = Future()  # another machine has built it
+                    done.set_result([replace(unit, reused=False) for unit in receipt])
+                    yield done
                 else:
                     yield self._start_unbuilt(tasks[number], fair_share)
 
         for units in self.results(started()):
             yield drawn.popleft(), units
 
-    def assist(self, tasks: Sequence[Task], order: Sequence[int], claims: Claims) -> int:
+    def assist(self, tasks: Sequence[Task], order: Sequence[int], claims: HelpersClaims) -> int:
         """Build those of these tasks that no other machine has claimed, and return the number of their units."""
         receipts = self.builder.receipts.read_all(tasks)
         unbuilt = [number for number in order if receipts[number] is None]
@@ -142,7 +143,10 @@ class TaskQueue:
 
     def submit(self, method: Callable[Concatenate[UnitBuilder, P], T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Call a method of the builder on some worker. Waits for room, and raises CancelledError after any failure."""
-        call = with_locations(methodcaller(method.__name__, *args, **kwargs), args)  # a subclass may override it
+        # The hub limits questions about where it serves a file, so workers that share a file are told instead.
+        shared = [span for task in args if isinstance(task, Task) for span in task.ranges if not span.whole]
+        locations = files.locate([file.url for span in shared for file in (span.file, span.index) if file])
+        call = partial(_call, locations, methodcaller(method.__name__, *args, **kwargs))  # a subclass may override it
         with self._changed:
             self._changed.wait_for(lambda: self._failed or self._in_flight < self.capacity)
             if self._failed:
@@ -184,10 +188,9 @@ class TaskQueue:
         return None
 
     def _start_unbuilt(self, task: Task, fair_share: float) -> Future[list[BuiltUnit]]:
-        recipe = self.builder.settings.recipe
         # Among many files each worker reads its own. One that would keep the others waiting is read here for all.
         large = sum(span.file.size for span in task.ranges) > fair_share
-        if large and readers.extent(task, recipe.sources[task.source]) > 2 * recipe.unit_size:
+        if large and self.builder.receipts.is_long(task):
             self._idle_readers.acquire()
             future = self._readers.submit(self._feed, task)
             future.add_done_callback(self._note_failure)
@@ -218,37 +221,9 @@ class TaskQueue:
         return failed
 
 
-def finished(result: T) -> Future[T]:
-    """A future that has this result already."""
-    future: Future[T] = Future()
-    future.set_result(result)
-    return future
-
-
-def known_lines(tasks: Sequence[Task], results: Sequence[list[BuiltUnit]]) -> KnownLines:
-    """For each byte range, the lines before it, as far as the finished tasks before it reach."""
-    known: dict[tuple[str, int], int] = {}
-    for task, units in zip(tasks, results, strict=False):
-        span = task.ranges[0]
-        url = redact(span.file.url)
-        if (before := known.get((url, span.start)) if span.start else 0) is not None:
-            known[url, span.stop] = before + sum(unit.lines for unit in units)
-    return known
-
-
-def with_locations(call: Call[T], arguments: Iterable[object]) -> Call[T]:
-    """The call, telling its worker where the hub serves the files that its task shares with other tasks.
-
-    The hub limits that question, which every worker would otherwise ask about every file.
-    """
-    shared = [span for task in arguments if isinstance(task, Task) for span in task.ranges if not span.whole]
-    locations = files.locate([file.url for span in shared for file in (span.file, span.index) if file])
-    return partial(_call_at, locations, call) if locations else call
-
-
-def _call_at(locations: dict[str, files.Location], call: Call[T], builder: UnitBuilder) -> T:
+def _call(locations: dict[str, files.Location], method: Callable[[UnitBuilder], T], builder: UnitBuilder) -> T:
     files.learn(locations)
-    return call(builder)
+    return method(builder)
 
 
 def check_executor(name: str, workers: int | None) -> None:

@@ -5,6 +5,7 @@ Units number their records from their own start, while people count from the fil
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -13,10 +14,15 @@ from prebake.errors import BadRecord, DataError
 from prebake.files import display
 from prebake.messages import BAD_RECORD, by_reason, is_empty_here
 from prebake.places import Place
+from prebake.readers import Task
 from prebake.recipe.schema import Source
 from prebake.store.companion import CompanionReader, Reject
 from prebake.store.folder import Folder
 from prebake.store.outline import BuiltUnit
+
+if TYPE_CHECKING:
+    pass
+
 
 # (file, offset of a byte range) -> the lines before it, where finished tasks tell that without another read
 KnownLines = Mapping[tuple[str, int], int]
@@ -46,15 +52,12 @@ def with_lines_counted(place: Place, known: KnownLines) -> Place:
     return place if before is None else Place(place.url, place.noun, before + 1)
 
 
-def place_of(place: Place, number: int, known: KnownLines | None = None) -> str:
-    return f"{files.display(place.url)}, {place.noun} {number_in_file(place, number, known)}"
-
-
 def explain(rejected: Rejected, known: KnownLines | None = None, *, offer_skip: bool = True) -> str:
     """The message for a bad record: where it lies, what is wrong, and what to do."""
-    reject = rejected.reject
+    place, reject = rejected.place, rejected.reject
     offer = ", or pass --on-error skip to set such records aside" if offer_skip else ""
-    return f"{place_of(rejected.place, reject.number, known)}: {reject.cause}.\n{reject.way_out}{offer}."
+    at = f"{files.display(place.url)}, {place.noun} {number_in_file(place, reject.number, known)}"
+    return f"{at}: {reject.cause}.\n{reject.way_out}{offer}."
 
 
 def explain_record(place: Place, number: int, bad: BadRecord) -> str:
@@ -121,3 +124,14 @@ def where(source: Source) -> str:
     """A source's dataset or its first paths, for a message."""
     more = f" and {len(source.paths) - 3} more" if len(source.paths) > 3 else ""
     return source.dataset or ", ".join(map(display, source.paths[:3])) + more
+
+
+def known_lines(tasks: Sequence[Task], results: Sequence[list[BuiltUnit]]) -> KnownLines:
+    """For each byte range, the lines before it, as far as the finished tasks before it reach."""
+    known: dict[tuple[str, int], int] = {}
+    for task, units in zip(tasks, results, strict=False):
+        span = task.ranges[0]
+        url = files.redact(span.file.url)
+        if (before := known.get((url, span.start)) if span.start else 0) is not None:
+            known[url, span.stop] = before + sum(unit.lines for unit in units)
+    return known

@@ -60,11 +60,8 @@ def owners(sizes: Sequence[int], parts: int) -> list[int]:
 
 def share_of(tasks: Sequence[Task], part: Part) -> list[int]:
     """The numbers of this part's tasks."""
-    return [
-        index
-        for index, owner in enumerate(owners([task.size * task.scale for task in tasks], part.of))
-        if owner == part.number
-    ]
+    owner = owners([task.size * task.scale for task in tasks], part.of)
+    return [number for number in range(len(tasks)) if owner[number] == part.number]
 
 
 def _from_slurm(output: str) -> Part:

@@ -12,27 +12,23 @@ they follow the run that saved it, also a stream or one that has changed.
 """
 
 import argparse
-import json
 import logging
-import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from prebake.cli.flags import add_unlisted_recipe_flags, counted_from_zero, given_settings, positive
-from prebake.errors import UsageError, printable, suggestion
+from prebake.errors import UsageError, suggestion
 from prebake.recipe.load import CHOOSING_KEYS, ROW_KEYS, is_recipe_file
 from prebake.recipe.schema import Split
 
 if TYPE_CHECKING:
     from prebake.inspection.show import Shown
 
-_LONGEST_PIECE = 1500  # characters
 _UNCHANGED = (
     "This describes an unchanged run on the prepared dataset. For a stream, or a run that changed, pass --state."
 )
-_BOLD, _PLAIN = "\x1b[1m", "\x1b[0m"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from prebake.inspection.show import side_by_side
-    from prebake.loading.printing import decode, marked_text, title
+    from prebake.cli.printing import print_documents, print_dropped
 
     if arguments.state:
         if arguments.step is None and arguments.row is None:
@@ -72,66 +67,14 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("Only train documents are dropped or filtered. Leave out --held-out.")
     if arguments.lowest and not arguments.sort:
         raise UsageError("--lowest goes with --sort.")
-    if arguments.dropped:
-        from prebake.cli.dropped import show_dropped
-
-        if not _names_dataset(arguments):
-            raise UsageError("--dropped needs a dataset. Run prebake prepare, and show its output.")
-        show_dropped(arguments.inputs[0], arguments.source, given_settings(arguments), arguments.n, arguments.json)
-        return
-    arguments.n = arguments.n or 3
-    tokenizer, documents = _from_dataset(arguments) if _names_dataset(arguments) else _from_recipe(arguments)
-    colour = bool(os.environ.get("FORCE_COLOR") or (sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
-    listed, count = [], 0
-    for document in side_by_side(documents):
-        pieces = decode(tokenizer, document.ids, document.mask, document.values, escaped=not arguments.json)
-        count += 1
-        if arguments.json:
-            listed.append(json.dumps(_as_json(document, pieces)))
-            continue
-        source = document.source
-        name = f"{source} #{document.number}" if document.row is None else f"row {document.row}, {source}"
-        name += f", {document.side}" if document.side else ""
-        line = f"── {title(name, document.mask, document.origin)}"
-        line += printable("".join(f", {name} {value!r}" for name, value in document.columns.items()))
-        text = marked_text(pieces, None if arguments.search else _LONGEST_PIECE, colour)
-        print(f"{_BOLD}{line}{_PLAIN}" if colour else line, text, sep="\n", end="\n\n")
-    if arguments.json:
-        print("[" + ",\n".join(listed) + "]")
-    elif not count:
-        print(f"There is no {'such ' * bool(arguments.search)}document in this split.", file=sys.stderr)
-
-
-def _as_json(document: "Shown", pieces: list[tuple[str, bool]]) -> dict[str, Any]:
-    from prebake.places import origin_as_json
-
-    return {
-        "source": document.source,
-        "text": "".join(text for text, _ in pieces),
-        "trained": [text for text, trained in pieces if trained],
-        "input_ids": document.ids.tolist(),
-        "loss_mask": document.mask.tolist(),
-        "origin": document.origin and origin_as_json(document.origin),
-        **({} if document.row is None else {"row": document.row}),
-        **({"columns": document.columns} if document.columns else {}),
-        **_verdict(document),
-        **_images(document),
-    }
-
-
-def _images(document: "Shown") -> dict[str, Any]:
-    from prebake.documents import IMAGES
-
-    keys, table = ("start", "stop", "width", "height"), document.values.get(IMAGES)
-    return {} if table is None else {"images": [dict(zip(keys, row, strict=False)) for row in table.tolist()]}
-
-
-def _verdict(document: "Shown") -> dict[str, Any]:
-    from prebake.documents import LABEL, MARGIN
-
-    if (margin := document.values.get(MARGIN)) is not None:
-        return {"side": document.side.split()[0], "margin": None if math.isnan(margin) else margin}
-    return {"label": bool(document.values[LABEL])} if LABEL in document.values else {}
+    if not arguments.dropped:
+        arguments.n = arguments.n or 3
+        tokenizer, documents = _from_dataset(arguments) if _names_dataset(arguments) else _from_recipe(arguments)
+        print_documents(tokenizer, documents, arguments.json, searched=bool(arguments.search))
+    elif _names_dataset(arguments):
+        print_dropped(arguments.inputs[0], arguments.source, given_settings(arguments), arguments.n, arguments.json)
+    else:
+        raise UsageError("--dropped needs a dataset. Run prebake prepare, and show its output.")
 
 
 def _split(arguments: argparse.Namespace) -> Split:
@@ -159,9 +102,7 @@ def _from_dataset(arguments: argparse.Namespace) -> tuple[bytes, Iterable["Shown
     from prebake.messages import NO_ORIGINS
 
     if arguments.state:
-        from prebake.inspection.show import rows_of_step
-
-        data, rows, positions = rows_of_step(arguments.inputs[0], arguments.state, arguments.step, arguments.row)
+        data, rows, positions = show.rows_of_step(arguments.inputs[0], arguments.state, arguments.step, arguments.row)
         return stored_of(data).tokenizer_json(), show.in_rows(rows, positions)
     data, settings, split = api.open(arguments.inputs[0]), given_settings(arguments), _split(arguments)
     stored, tokenizer = stored_of(data), stored_of(data).tokenizer_json()
@@ -170,7 +111,7 @@ def _from_dataset(arguments: argparse.Namespace) -> tuple[bytes, Iterable["Shown
     if (first := arguments.row if arguments.step is None else arguments.step) is not None:
         size = arguments.global_batch_size or 1
         rows = data.rows(split, arguments.source, **settings)
-        show_warnings(stored_of(data).folder.url, rows.info()["warnings"])
+        show_warnings(stored.folder.url, rows.info()["warnings"])
         print(_UNCHANGED, file=sys.stderr)
         return tokenizer, show.in_rows(rows, range(first * size, (first + 1) * size))
     filters = {key: value for key, value in settings.items() if key in CHOOSING_KEYS}

@@ -5,14 +5,17 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from prebake.errors import StorageError, UsageError
 from prebake.files.addresses import censored, display, display_value, is_fixed, is_remote, redact, without_query
-from prebake.files.base import Chunk, FileInfo, FileSystem, Location, RangeReader
+from prebake.files.base import Chunk, FileInfo, Location, RangeReader
 from prebake.files.encrypted import convert, encrypt, is_encrypted
 from prebake.files.local import TEMPORARY, LocalFiles
 from prebake.files.secrets import is_sealed, sealed, unsealed, with_secrets, without_secrets
+
+if TYPE_CHECKING:
+    from prebake.files.remote import RemoteFiles
 
 __all__ = [
     "TEMPORARY",
@@ -36,7 +39,7 @@ __all__ = [
 _LOCAL = LocalFiles()
 
 
-def _system(url: str) -> FileSystem:
+def _system(url: str) -> "LocalFiles | RemoteFiles":
     if not is_remote(url):
         return _LOCAL
     from prebake.files.remote import RemoteFiles

@@ -1,8 +1,8 @@
-"""What local disks and remote stores have in common."""
+"""What local disks and remote stores have in common: the facts of a file, and a stream over range requests."""
 
 import io
-from collections.abc import Callable, Iterable
-from typing import BinaryIO, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
 Chunk = bytes | bytearray | memoryview
 _LEAST = 16 * 1024
@@ -20,19 +20,6 @@ class Location(NamedTuple):
 
     url: str
     found_at: float  # seconds since the epoch
-
-
-class FileSystem(Protocol):
-    """The functions of `prebake.files` say what each of these means."""
-
-    def stat(self, url: str) -> FileInfo: ...
-    def names(self, url: str) -> list[str]: ...
-    def walk(self, url: str) -> Iterable[FileInfo]: ...
-    def glob(self, pattern: str) -> Iterable[str]: ...
-    def read(self, url: str, start: int, stop: int | None) -> bytes: ...
-    def reader(self, file: FileInfo) -> BinaryIO: ...
-    def write(self, url: str, chunks: Iterable[Chunk], replace: bool) -> None: ...
-    def remove(self, url: str) -> None: ...
 
 
 class RangeReader(io.BufferedIOBase):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from prebake.loading.choosing import Chosen
 from prebake.loading.selection import REASONS, Selection, Sieve
+from prebake.loading.sources import Unit
 from prebake.loading.stored import StoredDataset
 from prebake.places import Origin
 from prebake.store.arranging import arrange
@@ -39,18 +40,16 @@ def dropped_with_matches(
     data: StoredDataset, sources: Sequence[SourceEntry], *, each_reason: int | None = None
 ) -> Iterator[Dropped]:
     """The drops of these sources in input order. With `each_reason`, only the first so many for each reason."""
-    decode = decoder(data.tokenizer_json())
 
     def quoted(source: SourceEntry, position: int, number: int) -> Quoted:
-        ids = ShardReader(data.folder.open(source.shards[position])).documents(range(number, number + 1)).tokens
-        return Quoted(origins_of(data.folder, source, position).of(number), decode(ids.tolist()))
+        return _quoted(data, Unit(source.shards[position], origins_of(data.folder, source, position)), number)
 
     def with_match(source: SourceEntry, position: int, drop: Drop) -> Dropped:
-        match = quoted(data.manifest.sources[drop.match[0]], *drop.match[1:]) if drop.match else None
-        similarity = None if drop.item else round(drop.similarity, 3)
         document = quoted(source, position, drop.document)
-        match = Quoted(*drop.item) if drop.item else match
-        return Dropped(source.name, drop.reason, similarity, document, match)
+        if drop.item:
+            return Dropped(source.name, drop.reason, None, document, Quoted(*drop.item))
+        match = quoted(data.manifest.sources[drop.match[0]], *drop.match[1:]) if drop.match else None
+        return Dropped(source.name, drop.reason, round(drop.similarity, 3), document, match)
 
     given: Counter[str] = Counter()
 
@@ -68,7 +67,7 @@ def dropped_with_matches(
 
 def left_out(data: StoredDataset, chosen: Chosen) -> Iterator[Dropped]:
     """The documents that some row settings leave out or cut, in input order."""
-    settings, decode = chosen.settings, decoder(data.tokenizer_json())
+    settings = chosen.settings
     overlong = "drop" if settings.overlong == "error" else settings.cutting
     lengths = replace(
         settings, overlong=overlong, packing="none", stride=None, attend_across=False, share_prefixes=False
@@ -87,7 +86,9 @@ def left_out(data: StoredDataset, chosen: Chosen) -> Iterator[Dropped]:
                 fate = "split" if kept[at] == block.length[at] else f"cut to {kept[at]:,}" if kept[at] else "dropped"
                 reasons[int(numbers[at])] = f"too long with {block.length[at]:,} tokens, and {fate}"
         for number in sorted(reasons):
-            ids = ShardReader(data.folder.open(unit.shard)).documents(range(number, number + 1)).tokens
-            yield Dropped(
-                source.name, reasons[number], None, Quoted(unit.origins.of(number), decode(ids.tolist())), None
-            )
+            yield Dropped(source.name, reasons[number], None, _quoted(data, unit, number), None)
+
+
+def _quoted(data: StoredDataset, unit: Unit, number: int) -> Quoted:
+    ids = ShardReader(data.folder.open(unit.shard)).documents(range(number, number + 1)).tokens
+    return Quoted(unit.origins.of(number), decoder(data.tokenizer_json())(ids.tolist()))

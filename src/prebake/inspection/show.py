@@ -18,7 +18,7 @@ from prebake.images import between
 from prebake.loading.choosing import Chosen
 from prebake.loading.dataset import Dataset, stored_of
 from prebake.loading.documents import Document, read_documents, values_of
-from prebake.loading.printing import decode, sides
+from prebake.loading.printing import decode
 from prebake.loading.reader import trace_row
 from prebake.loading.resuming import saved_order
 from prebake.loading.rows import Rows, order_of
@@ -45,18 +45,11 @@ class Shown(NamedTuple):
     number: int | None = None  # among the documents of its source
     row: int | None = None
     values: Mapping[str, Any] = {}  # in the columns of pairs and of feedback
-    side: str = ""  # what to call it, once `side_by_side` has parted it
+    side: str = ""  # which side of a pair it is, or its label
     columns: Mapping[str, Any] = {}  # those that its source keeps
 
 
-def side_by_side(documents: Iterable[Shown]) -> Iterator[Shown]:
-    """The same documents, with each pair as its two sides."""
-    for document in documents:
-        for name, part in sides(document.values):
-            yield document._replace(ids=document.ids[part], mask=document.mask[part], side=name)
-
-
-def numbered(documents: Iterable[Document], numbers: Iterable[int]) -> Iterator[Shown]:
+def _numbered(documents: Iterable[Document], numbers: Iterable[int]) -> Iterator[Shown]:
     for one, number in zip(documents, numbers, strict=False):
         yield Shown(one.source, one.input_ids, one.loss_mask, one.origin, number, None, values_of(one), "", one.columns)
 
@@ -105,7 +98,7 @@ def _shown(data: StoredDataset, source: Source, unit: Unit, numbers: Ints, split
     shards = data.sources(source.base)[0].shards[: unit.origins.position]
     places = np.searchsorted(kept_documents(data.folder, unit.shard, split), numbers)
     places += sum(shard.kept(split).documents for shard in shards)
-    return numbered(read_documents(data.tokenizer, source.name, unit, numbers.tolist()), places.tolist())
+    return _numbered(read_documents(data.tokenizer, source.name, unit, numbers.tolist()), places.tolist())
 
 
 def in_turn(sources: dict[str, Iterator[Shown]], count: int) -> list[Shown]:
@@ -126,7 +119,7 @@ def at_random(sources: Sequence[Sequence[Document]], count: int, seed: str | Non
     firsts = offsets_of([len(documents) for documents in sources])
     chosen = np.array(sorted(random.Random(seed).sample(range(firsts[-1]), min(count, firsts[-1]))), np.int64)
     for source, number in zip(run_of(firsts, chosen).tolist(), chosen.tolist(), strict=True):
-        yield from numbered([sources[source][number - firsts[source]]], [int(number - firsts[source])])
+        yield from _numbered([sources[source][number - firsts[source]]], [int(number - firsts[source])])
 
 
 def holding(text: str, documents: Iterator[Shown], tokenizer_json: bytes) -> Iterator[Shown]:
