@@ -23,7 +23,7 @@ BUILD_VERSION = 2
 COMPANION_VERSION = 2
 # Raise it when other documents must be dropped, or signatures or the working files of a search take another form.
 MATCHING_VERSION = 2
-# These stand for the transforms that ship with prebake, in place of a hash of their source.
+# The transforms that ship with prebake have fixed keys, so that editing their source rebuilds nothing.
 OWN_TRANSFORM_KEYS = {"prebake.fms.handlers:apply": "17b969863137910e8b3788dc64157529"}
 
 # A source's settings that say where its records lie or how it is used, and not how a record becomes a document.
@@ -58,12 +58,12 @@ def canonical(value: Any) -> bytes:
 
 
 def key_of(*values: Any) -> str:
-    """A name that stands for these JSON values."""
+    """A hash of these JSON values, fit to be the name of a file."""
     return xxhash.xxh3_128_hexdigest(canonical(values))
 
 
 def number_of(*values: Any) -> int:
-    """The same as a number that fits an int64."""
+    """A hash of these JSON values that fits an int64."""
     return xxhash.xxh3_64_intdigest(canonical(values)) >> 1
 
 
@@ -72,7 +72,7 @@ def checksum_of(data: Chunk) -> str:
 
 
 def content_key(chunks: Iterable[Chunk]) -> tuple[str, int]:
-    """A name that stands for these bytes, and their number."""
+    """A hash of these bytes, and their length."""
     hasher, size = xxhash.xxh3_128(), 0
     for chunk in chunks:
         hasher.update(chunk)
@@ -90,7 +90,7 @@ def stated(settings: Settings) -> dict[str, Any]:
             return list(map(plain, value))
         return msgspec.to_builtins(value, str_keys=True, order="deterministic")
 
-    # Functions have keys that stand for them, and a manifest keeps warnings with their sources.
+    # Functions are hashed separately, and a manifest keeps warnings with their sources.
     values = msgspec.structs.asdict(settings)
     return {name: plain(value) for name, value in values.items() if name not in ("functions", "warnings")}
 
@@ -107,12 +107,12 @@ def unsigned(value: Any) -> str:
 
 
 def tokenizer_key(stored_files: Iterable[bytes]) -> str:
-    """Stands for a tokenizer, given the files that a dataset keeps of it."""
+    """A hash of the files that a dataset keeps of its tokenizer."""
     return xxhash.xxh3_128_hexdigest(" ".join(map(xxhash.xxh3_128_hexdigest, stored_files)).encode())
 
 
 def transform_key(module: str, function: str, sources: Mapping[str, bytes]) -> str:
-    """Stands for a transform. `sources` holds the code of its module, and of the local modules that it imports."""
+    """A hash of a transform's code. `sources` holds that of its module, and of the local modules that it imports."""
     own = OWN_TRANSFORM_KEYS.get(f"{module}:{function}")
     return own or xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([module, function, sorted(sources.items())]))
 
@@ -123,7 +123,7 @@ def watching_key(transform: str, contents: Sequence[str]) -> str:
 
 
 def settings_key(source: Source, tokenizer: str, transform: str | None) -> str:
-    """Stands for how a source's records become documents, wherever they lie. It takes the other two keys."""
+    """A hash of the settings that turn records into documents, with the keys of its tokenizer and transform."""
     settings = {name: value for name, value in source.not_default().items() if name not in _NOT_TOKENIZING}
     if source.validation_by == "tokens":  # the names of stored shards leave it out
         del settings["validation_by"]
@@ -136,7 +136,7 @@ def source_key(settings: str, engine: str) -> str:
 
 
 def unit_digest(sections: Iterable[tuple[msgspec.Struct, int | None, memoryview]]) -> str:
-    """Stands for a unit's content and how it parses. Each section is a parser, a limit of records, and the bytes."""
+    """A hash of a unit's content and how it parses. Each section is a parser, a limit of records, and the bytes."""
     hasher = xxhash.xxh3_128()
     for parser, limit, data in sections:
         hasher.update(msgspec.json.encode((parser, limit, len(data))))
@@ -149,12 +149,12 @@ def unit_key(source: str, digest: str) -> str:
 
 
 def shard_key(unit: str, checksum: str) -> str:
-    """Names a shard. A unit may give other documents, as with other image files, and they never replace the first."""
+    """Names a shard. If a unit later gives other documents, as when an image is edited, they get another name."""
     return key_of(unit, checksum)
 
 
 def split_lot(ids: Chunk) -> int:
-    """The 64 bits that decide a document's split. They come from its uint32 ids, so duplicates share a split."""
+    """A hash of a document's ids or prompt that decides whether it is held out, so that duplicates share a split."""
     return xxhash.xxh3_64_intdigest(ids)
 
 
@@ -162,7 +162,7 @@ def split_lot(ids: Chunk) -> int:
 
 
 def reuse_key(source: str, revision: int, id_column: str | None) -> str:
-    """Stands for all that decides a source's shards and their companions. `revision` is that of its kind of data."""
+    """A hash of all that decides a source's shards and their companions. `revision` is that of its kind of data."""
     return key_of(source, COMPANION_VERSION, revision, id_column)
 
 
@@ -172,13 +172,13 @@ def companion_key(reuse: str, digest: str, ids: Any) -> str:
 
 
 def inputs_stamp(recipe: Recipe, tokenizer: str, transforms: Sequence[str | None], listed: Any) -> str:
-    """Equal stamps mean that nothing has changed. `listed` holds the files of each source."""
+    """A hash that changes whenever a recipe or a file that it names does. `listed` holds the files of each source."""
     settings = stated(msgspec.structs.replace(recipe, folder=""))
     return key_of(BUILD_VERSION, unsigned(settings), tokenizer, transforms, unsigned(listed), *recipe.warnings.values())
 
 
 def listing_key(source: Source) -> str:
-    """Stands for all that chooses a source's files on the hub."""
+    """A hash of all that chooses a source's files on the hub."""
     return key_of(source.dataset, source.config, source.split, source.revision, source.paths, source.format)
 
 
@@ -195,12 +195,12 @@ def stream_inputs_key(sources: Sequence[str], recipe: Recipe, tasks: Any) -> str
 
 
 def task_key(settings: str, files: Any) -> int:
-    """Stands for a task's files on any machine. It leaves room to add the task's start, so that keys compress well."""
+    """A hash of a task's files, equal on all machines. The task's start is added to it, so that keys compress well."""
     return number_of(settings, files) >> 1
 
 
 def plan_key(sources: Sequence[str], ranges: Iterable[Range]) -> str:
-    """Stands for the tasks and their settings on any machine, since it holds no file's stamp."""
+    """A hash of the tasks and their settings. It is equal on all machines, since it holds no file's stamp."""
     return key_of(sources, [(redact(url), start, stop) for url, start, stop in ranges])
 
 

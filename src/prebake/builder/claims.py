@@ -30,7 +30,7 @@ class Claim(Enum):
 
     OURS = auto()  # nobody has had it before
     THEIRS = auto()
-    LEFT = auto()  # ours, but another process may have built it
+    LEFT = auto()  # another process had it and has gone, perhaps after building it
 
 
 def claimed_together(tasks: Sequence[Task], order: Sequence[int]) -> dict[int, int]:
@@ -41,7 +41,7 @@ def claimed_together(tasks: Sequence[Task], order: Sequence[int]) -> dict[int, i
 
 
 class Claims:
-    """The claims of one process on the tasks that `key` stands for. They hold until its `with` block ends.
+    """The claims of one process on the list of tasks that `key` names. They hold until its `with` block ends.
 
     `draw` gives each task's number and whose it is to build. `together` comes from `claimed_together`; without it,
     each task has a claim of its own.

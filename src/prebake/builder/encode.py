@@ -109,7 +109,7 @@ def _lots(documents: DocumentBatch, source: Source, unit: Unit, parsed: Parsed, 
 
 
 def _prompts(documents: DocumentBatch) -> NDArray[np.uint64]:
-    """The column PROMPT. Ready ids have no text, so the ids before the first trained one stand for it."""
+    """A hash of each document's prompt. For ready ids, the prompt is what precedes the first trained one."""
     if PROMPT in documents.columns:
         return documents.columns[PROMPT]
     each = map(documents.document, range(len(documents)))

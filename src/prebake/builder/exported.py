@@ -46,7 +46,7 @@ def _public_name(name: str) -> str:
 
 
 def vocabulary_key(spec: TokenizerSpec, size: int) -> str:
-    """Stands for the meaning of the ids below `size`. A tokenizer with further tokens can read the same ids."""
+    """A hash of the tokens with ids below `size`. A tokenizer with further tokens can read the same ids."""
     tokens = {number: token for token, number in vocabulary_of(spec.files[MAIN]).items()}
     return identity.key_of([tokens.get(number) for number in range(size)])
 

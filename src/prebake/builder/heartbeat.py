@@ -19,10 +19,10 @@ BEAT_SECONDS = 10.0
 
 
 class Failure(msgspec.Struct):
-    """An error as that file holds it."""
+    """A builder's error, as other processes read it from a file."""
 
     attempt: str  # random, so that the same error in a later run differs from this one
-    stamp: str  # what it answers: the inputs that were being built, or one wait of a stream's reader
+    stamp: str  # who is meant: those that wait for these inputs, or a stream's reader in this one wait
     kind: str  # the public class that the error belongs to
     message: str
 

@@ -22,7 +22,7 @@ from prebake.runtime.rank import launched_rank
 from prebake.store.folder import WORK
 from prebake.store.sealed import read_json
 
-SHARED_SECONDS = 60.0  # for which one rank's answer also serves the others
+SHARED_SECONDS = 60.0  # for so long, the hub's answer to one rank also serves the others
 _ATTEMPTS = 2  # at reaching the hub, where there is a listing to fall back on
 _POLL_SECONDS = 0.2
 

@@ -1,5 +1,6 @@
-"""Who works in a folder: one process of each machine, of which one leads and the others help. There is no barrier.
+"""Lets any number of processes prepare one folder, without a barrier.
 
+One process of each machine works, and the others wait. One machine leads, and the others help it with its tasks.
 The leases only save work, since two builders would write the same bytes.
 """
 
@@ -49,6 +50,7 @@ def run_once(
 
     `assist` is given the leader's lease, and is called again until it returns True.
     """
+    # `seat` makes this process the one that works on its machine, and `lease` makes it the leader.
     seat, lease = machine_lease(output, "builder"), folder_lease(output)
     failure_path = os.path.join(output, WORK, "failure.json")
     earlier = Failure.read(failure_path)

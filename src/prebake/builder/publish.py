@@ -216,7 +216,7 @@ def publish_outline(output: str, plan: Plan, part: Part) -> None:
 
 
 def confirm_outline(output: str, plan: Plan) -> None:
-    """Let the followers of a build that found all finished go on. Another recipe may have begun here since."""
+    """Tell the followers of a build that had nothing to do that they may read. Another recipe's outline is replaced."""
     redone = Plan(plan.settings.with_reference_engine(), plan.tasks)
     if (started := read_started(output)) and started.plan in (plan.key, redone.key):
         mark_build_begun(output)

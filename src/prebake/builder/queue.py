@@ -131,7 +131,7 @@ class TaskQueue:
     def distrust_engine(self, built: Iterable[BuiltUnit]) -> bool:
         """Switch to the reference engine if the fast one was caught in these units. The caller then builds them again.
 
-        A sample caught it once, so it may have been wrong unseen elsewhere. No call may be in flight.
+        Only a sample is checked, so it may have been wrong in other units too. No call may be in flight.
         """
         if not any(unit.disagreed for unit in built):
             return False

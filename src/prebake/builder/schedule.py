@@ -108,7 +108,7 @@ def _from_kubernetes() -> str:
 
 
 def building_order(plan: Plan) -> list[int]:
-    """The numbers of all tasks, by how many bytes a follower will have read when it needs each."""
+    """The numbers of all tasks, sorted by how early a follower needs each."""
     recipe, rows = plan.settings.recipe, plan.settings.recipe.rows
     listings = {recipe.sources[source].name: (plan.listing(source), tasks) for source, tasks in plan.sources.items()}
     weights = {source.name: source.weight for source in recipe.sources if source.weight is not None}

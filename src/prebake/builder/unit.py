@@ -122,7 +122,7 @@ class UnitBuilder:
         shard = write_companion(self.folder.url, key, facts, documents.columns, rejects, outdated or bool(images))
         if images:
             write_watch_list(self.folder, self._watch_key(source, unit), key, images.stamps)
-        elif self.settings.transforms[source]:  # it may have given another builder other results, and the first stand
+        elif self.settings.transforms[source]:  # if another builder's run of it gave other results, the first count
             companion = CompanionReader(self.folder.open_path(companion_path(key)))
             shard, facts = companion.shard(key), companion.facts
         built = replace(
@@ -131,7 +131,7 @@ class UnitBuilder:
         return self._with_kept(source, unit, built, encoded if shard.checksum == serialized.checksum else None)
 
     def _with_kept(self, source: int, unit: Unit, built: BuiltUnit, encoded: EncodedUnit | None = None) -> BuiltUnit:
-        """The unit with its kept columns. Unless it was `encoded` just now, its companion tells its records."""
+        """The unit with its kept columns. Unless it was `encoded` just now, its records are read again for them."""
         names, shard = self.settings.recipe.sources[source].keep, built.shard
         if not (names and shard.companion and built.has_documents):
             return built

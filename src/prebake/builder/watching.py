@@ -58,7 +58,7 @@ def watch_for_transform(folder: Folder, changes: Changes, opened: list[FileInfo]
 
 
 def _content(path: str) -> str:
-    """Stands for a file's bytes or a folder's names, or for the lack of either."""
+    """A hash of a file's bytes or of a folder's names."""
     try:
         if os.path.isdir(path):
             return identity.key_of(sorted(os.listdir(os.fsencode(path))))

@@ -23,14 +23,14 @@ RECEIPT = ".prebake-export"
 
 
 class Receipt(msgspec.Struct, frozen=True):
-    key: str  # stands for the data and for the export's settings
+    key: str  # a hash of the data and of the export's settings
     files: dict[str, tuple[int, str]]  # each file's size and checksum, by its path from the receipt's folder
 
 
 class Destination:
     """Where an export goes: a folder of its own or, with `suffixes`, the prefix of some files among others.
 
-    `key` stands for what the export holds. A destination that holds anything else is refused.
+    `key` is a hash of what the export holds. A destination that holds anything else is refused.
     """
 
     def __init__(self, path: str, key: str, suffixes: Sequence[str] = ()) -> None:

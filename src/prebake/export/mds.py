@@ -15,7 +15,8 @@ from prebake.documents import DocumentBatch
 from prebake.order.arrays import offsets_of
 
 SHARD_SIZE = 2**26  # the library's default
-SEVERAL_TURNS, TAILS = "several turns", "tails"
+_SEVERAL_TURNS = "have several replies. Set target_responses: all, or llm-foundry trains only the last"
+_TAILS = "lose the untrained tokens after their last reply, for which the layout has no place"
 
 
 def write_tokens(chunks: Iterable[DocumentBatch], folder: str) -> None:
@@ -24,7 +25,7 @@ def write_tokens(chunks: Iterable[DocumentBatch], folder: str) -> None:
 
 
 def write_turns(chunks: Iterable[DocumentBatch], folder: str) -> Counter[str]:
-    """Write the layout for fine-tuning. Each sample must train something. Returns how many have turns, or a tail."""
+    """Write the layout for fine-tuning. Each sample must train something. Returns counts of samples to warn of."""
     counts: Counter[str] = Counter()
     _write(_turns(chunks, counts), "turns", "json", folder)
     return counts
@@ -49,8 +50,8 @@ def _turns(chunks: Iterable[DocumentBatch], counts: Counter[str]) -> Iterator[by
                 {"input_ids": ids[asked:answered], "labels": ids[answered:end]}
                 for asked, answered, end in zip(edges[::2], edges[1::2], edges[2::2], strict=False)
             ]
-            counts[SEVERAL_TURNS] += len(turns) > 1
-            counts[TAILS] += edges[-1] < len(ids)  # llm-foundry fails on a last turn without labels
+            counts[_SEVERAL_TURNS] += len(turns) > 1
+            counts[_TAILS] += edges[-1] < len(ids)  # llm-foundry fails on a last turn without labels
             yield msgspec.json.encode(turns)
 
 

@@ -1,6 +1,7 @@
 """An export from start to end: choose what it holds, write it unless it is there already, and sum it up."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,11 +29,6 @@ from prebake.readers.non_data import ABOUT
 from prebake.recipe.schema import SPLITS, RowSettings, Split
 from prebake.store.index import Fingerprint
 from prebake.store.manifest import SourceEntry
-
-# llm-foundry cuts each sample at max_seq_len and shuffles by itself, so its own converters concatenate in order.
-_PRETRAINING_ROWS = {"packing": "concat", "shuffle": False}
-# axolotl, LLaMA-Factory and llm-foundry's fine-tuning would not see where the documents of a row end.
-_UNPACKED_ROWS = {"packing": "none", "stride": None, "attend_across": False}
 
 
 def export(
@@ -66,14 +62,9 @@ def export(
         raise DataError(f"There are no {splits[0]} documents to export.\nSee what the dataset holds with prebake info.")
     masked = [entry.name for entry in sources if _has_masks(entry, splits)]
     turns = to == "mds" and not drop_masks and bool(masked or any(entry.fine_tuning for entry in sources))
-    if to == "mds" and not turns:
-        row_settings = {**_PRETRAINING_ROWS, **(row_settings or {})}
-    if (to == "datasets" or turns) and row_settings is not None:
-        row_settings = {**_UNPACKED_ROWS, **row_settings}
-    if to == "megatron-bridge":
-        row_settings = row_settings or {}
+    row_settings = _rows_for(to, turns, row_settings)
     if to == "megatron":
-        checks.check_megatron(masked if not drop_masks else [], row_settings)
+        checks.check_megatron([] if drop_masks else masked, row_settings)
 
     identified = {each["name"] for each in stored.manifest.recipe["sources"] if each.get("id")}
     # Borrowed shards have the ids that their lender's recipe named.
@@ -114,16 +105,15 @@ def export(
         written = {name: _Counted(some, about / RECORDS.format(name), turns) for name, some in chunks.items()}
         if to == "megatron":
             megatron.write_megatron(written[splits[0]], staged, tokenizer.vocab_size)
-        elif to == "datasets":
-            from prebake.export.tables import write_dataset_dict
-
-            write_dataset_dict(written, staged, key)
-        elif to in ("parquet", "megatron-bridge"):
-            from prebake.export.tables import write_parquet
-
-            write_parquet(written[splits[0]], staged, facts, bridge=to != "parquet")
-        else:
+        elif to == "mds":
             _write_mds(written[splits[0]], staged, turns)
+        else:
+            from prebake.export import tables
+
+            if to == "datasets":
+                tables.write_dataset_dict(written, staged, key)
+            else:
+                tables.write_parquet(written[splits[0]], staged, facts, bridge=to != "parquet")
         amounts = {name: f"{n.items:,} {noun}, {n.tokens:,} tokens" for name, n in written.items()}
         notes += layout if to == "mds" else []
         notes += ["The loss masks were dropped: every token is trained."] if drop_masks and masked else []
@@ -141,6 +131,17 @@ def export(
     if "validation" not in splits and (held_out := documents["validation"]):
         lines.append(f"The {held_out:,} held-out documents are not in it: export them with --split validation.")
     return "\n".join(lines)
+
+
+def _rows_for(to: str, turns: bool, given: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """The row settings with the format's own defaults, or None if it gets documents."""
+    if to == "mds" and not turns:
+        # llm-foundry cuts each sample at max_seq_len and shuffles by itself, so its converters concatenate in order.
+        return {"packing": "concat", "shuffle": False, **(given or {})}
+    if (to == "datasets" or turns) and given is not None:
+        # axolotl, LLaMA-Factory and llm-foundry's fine-tuning would not see where the documents of a row end.
+        return {"packing": "none", "stride": None, "attend_across": False, **given}
+    return (given or {}) if to == "megatron-bridge" else given
 
 
 def _never_read(sources: Sequence[SourceEntry], rows: RowSettings) -> list[str]:
@@ -196,14 +197,6 @@ def _write_mds(chunks: _Counted, folder: str, turns: bool) -> None:
     if not turns:
         mds.write_tokens(chunks, folder)
         return
-    counts = mds.write_turns(chunks, folder)
-    for count, message in (
-        (
-            counts[mds.SEVERAL_TURNS],
-            "have several replies. Set target_responses: all, or llm-foundry trains only the last",
-        ),
-        (counts[mds.TAILS], "lose the untrained tokens after their last reply, for which the layout has no place"),
-        (chunks.untrained, "have nothing to train, and are left out"),
-    ):
-        if count:
-            checks.warn(f"{count:,} samples {message}.")
+    counts = mds.write_turns(chunks, folder) + Counter({"have nothing to train, and are left out": chunks.untrained})
+    for remark, count in counts.items():
+        checks.warn(f"{count:,} samples {remark}.")

@@ -1,4 +1,4 @@
-"""What `prebake show` prints: the first documents, random ones, those that hold a text, or those of some rows."""
+"""What `prebake show` prints: the first documents, random ones, those that hold a text, or those of a run's rows."""
 
 import heapq
 import json

@@ -72,7 +72,7 @@ def _wanted(job: Job, read: Sequence[str], has_transform: bool) -> list[str]:
 
 
 def _start_of(path: str) -> str:
-    """What all the files that a path or a glob stands for start with."""
+    """The common beginning of all the files that a path or a glob names."""
     if path == ".":
         return ""
     if path.endswith((".idx", ".bin")):  # Megatron's files come in pairs

@@ -36,10 +36,8 @@ class Overlong(DataError):
 class Arranged(NamedTuple):
     kept: Ints  # tokens of each document
     segments: Segments
-    # For each segment: how many tokens of the sequence before it in its row it goes on from, and how many of those
-    # stand for its own document's beginning.
-    depth: Ints
-    shared: Ints
+    depth: Ints  # for each segment, how many tokens of the sequence before it in its row it attends to
+    shared: Ints  # how many of those are its own document's beginning, which is therefore not stored again
 
 
 def arrange(block: Block, settings: RowSettings, overlong: str, shuffle: tuple[int | str, ...] = ()) -> Arranged:
@@ -71,7 +69,7 @@ def arrange(block: Block, settings: RowSettings, overlong: str, shuffle: tuple[i
     if overlong == "slide":
         pieces, opening = _with_slides(block, pieces, kept, seq_len)
 
-    # Each piece is packed as a whole, and stands for itself by its number.
+    # Pieces are packed as if they were documents, numbered in their present order.
     placed = pieces._replace(document=np.arange(len(opening)), length=pieces.length + opening)
     shared = np.zeros_like(opening)
     if settings.share_prefixes:
@@ -92,10 +90,10 @@ def _without_shared(segments: Segments, shared: Ints) -> Segments:
 def _folded(
     block: Block, documents: Ints, pieces: Segments, shareable: Ints, lending: Ints, seq_len: int
 ) -> tuple[Segments, Ints]:
-    """The pieces in rows, and how many tokens each shares with the one before it.
+    """Pack pieces so that neighbours hold a common beginning once. Also gives how many tokens each one saves.
 
-    A piece shares only tokens that it does not train, less one for its first label to follow. `lending` is how much of
-    it the next piece may go on from.
+    `shareable` is how many tokens a piece may take from the one before it: those that it does not train, less one for
+    its first label to follow. `lending` is how many of its own tokens the next piece may take.
     """
     ranks, common = block.beginnings(True)  # type: ignore[misc]
     order = np.lexsort((ranks[documents], lending == 0))
@@ -120,7 +118,10 @@ def _folded_pairs(block: Block, plain: Arranged, seq_len: int) -> Arranged:
 
 
 def _with_slides(block: Block, pieces: Segments, kept: Ints, seq_len: int) -> tuple[Segments, Ints]:
-    """The pieces with slides for each chat that is not whole in one, and each piece's opening. It corrects `kept`."""
+    """Replace the pieces of each chat that is too long by overlapping ones, as `overlong: slide` makes them.
+
+    Also gives how many of its chat's first tokens each piece repeats as its opening, and corrects `kept`.
+    """
     whole = pieces.take(pieces.length == block.length[pieces.document])
     found = []
     for document in np.setdiff1d(np.flatnonzero(block.length), whole.document).tolist():
@@ -138,7 +139,7 @@ def _with_slides(block: Block, pieces: Segments, kept: Ints, seq_len: int) -> tu
 
 
 def _with_openings(arranged: Arranged, opening: Ints) -> Arranged:
-    """A segment that has an opening gets one more before it, of which nothing is trained."""
+    """Put an untrained segment with its chat's first tokens before each segment that has an `opening`."""
     if not len(at := np.flatnonzero(opening)):
         return arranged
     kept, segments, depth, shared = arranged

@@ -15,7 +15,7 @@ from prebake.files import Chunk, display
 from prebake.recipe.values import format_size
 from prebake.runtime.processes import has_ended, this_machine
 
-PATIENCE = 10.0  # seconds for which another's claim on a download is respected
+PATIENCE = 10.0  # seconds to wait for another process's download before starting the same
 _BLOCK = 4096  # the least that a file takes on disk
 _TRIMS = 16  # the cache is trimmed each time this fraction of its limit has been added
 _TOUCH_AFTER = 10**8  # nanoseconds; recording every use would double the cost of a warm read

@@ -13,7 +13,7 @@ from prebake.store.shard import Shard, ShardReader
 
 
 def document_digests(folder: Folder, shard: Shard) -> NDArray[np.uint64]:
-    """Two numbers for each of a shard's documents. They stand for its ids, mask, stored values and images."""
+    """For each of a shard's documents, a hash of its ids, mask, stored values and images, as two numbers."""
     documents = ShardReader(folder.open(shard)).documents()
     ids, edges = documents.tokens.astype("<u4").data, documents.offsets.tolist()
     digests = [document_digest(ids[start:stop]) for start, stop in pairwise(edges)]

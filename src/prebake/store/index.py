@@ -30,7 +30,7 @@ _ITEMS_AT_ONCE = 4096
 class StoredBlock(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Where the rows of a block lie in a page."""
 
-    key: str  # stands for its shards
+    key: str  # a hash of its shards' contents
     page: Stored
     first_row: int
     first_shard: int
@@ -52,7 +52,7 @@ class Listing(NamedTuple):
 
     sizes: Ints  # stored bytes
     splits: NDArray[np.uint8]  # the `SPLIT_BITS` of those that it may hold documents of
-    keys: Ints  # each stands for the names and sizes of a task's files, and for how they are tokenized
+    keys: Ints  # a hash of the names and sizes of each task's files, and of how they are tokenized
 
 
 class Fingerprint(msgspec.Struct, frozen=True, array_like=True):
@@ -75,7 +75,7 @@ class Index:
         self._listing, self.tasks, self.shards = listing, tasks, shards
 
     def column(self, name: str) -> Any:
-        """A field of the `Listing`, or "contents": for each task, a number that stands for its documents."""
+        """A field of the `Listing`, or "contents": for each task, a hash of its documents."""
         if name != "contents":
             return getattr(self._listing, name)
         own = (self.shards[task.first_shard : task.first_shard + len(task.filled)] for task in self.tasks)

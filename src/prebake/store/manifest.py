@@ -47,7 +47,7 @@ class Totals(msgspec.Struct, frozen=True):
 
     stored_documents: int = 0  # with the dropped ones
     kept: Counts = Counts()
-    packing: str = ""  # stands for the recipe's row settings, to which `packed` and the stored blocks belong
+    packing: str = ""  # a hash of the recipe's row settings, to which `packed` and the stored blocks belong
     packed: dict[str, int] = {}
 
 
@@ -165,7 +165,7 @@ def sealed_version(data: bytes) -> str | None:
 
 
 def manifest_checksum(data: bytes) -> str:
-    """Stands for the content of a stored manifest."""
+    """The checksum by which the mark of a finished run names its manifest."""
     return checksum_of(data[:-_SEAL_SIZE] + b"}")
 
 

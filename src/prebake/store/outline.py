@@ -57,7 +57,7 @@ class Receipt(msgspec.Struct, frozen=True, gc=False):
     units: list[BuiltUnit]
     extent: int  # as `readers.extent` gives it, which a follower cannot ask
     host: str
-    stamps: str  # stands for the whole stamps, which count on that host
+    stamps: str  # a hash of its files' stamps with their inodes, which is compared only on that host
 
 
 class SourceOutline(msgspec.Struct, frozen=True, kw_only=True):
@@ -79,7 +79,7 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True):
 
     recipe: dict[str, Any]  # as in a manifest
     tokenizer: TokenizerEntry
-    test_sets: str  # stands for their items
+    test_sets: str  # a hash of their items
     sources: list[SourceOutline]
 
 

@@ -88,7 +88,7 @@ class Packer(NamedTuple):
         return identity.key_of(self.split, layout, self._overlong, self.shuffle, *["shared"] * own.share_prefixes)
 
     def key_with(self, block_size: int) -> str:
-        """Stands for the packing of a whole source. Validation rows are packed by window."""
+        """A hash of how a whole source is packed. Validation rows are packed by window, whatever the block size."""
         return f"{self.key}-{block_size}" if self.split == "train" else self.key
 
     def pack(

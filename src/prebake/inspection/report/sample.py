@@ -81,7 +81,7 @@ def take_samples(folder: Folder, sources: Sequence[SourceEntry], row_lengths: Se
 
 
 def _runs(shards: list[Shard], count: int, block: int) -> list[Shard]:
-    """Up to `count` shards, in runs of a block where they suffice: distant shards pack better than real neighbours."""
+    """Up to `count` shards, in runs of neighbours. Distant shards would pack better than the real blocks do."""
     if count >= len(shards):
         return shards
     run = max(1, min(block, count // _FEWEST_RUNS))
