@@ -10,7 +10,7 @@ import pytest
 
 import prebake
 from prebake.builder import once
-from prebake.builder.heartbeat import Failure
+from prebake.builder.once import Failure
 from prebake.store.manifest import NewerFormat
 from tests.services.seaweed import free_ports
 from tests.support import (

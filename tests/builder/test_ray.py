@@ -259,7 +259,7 @@ def test_without_an_address_a_local_cluster_keeps_to_itself(cluster, job):
 def test_a_local_cluster_gets_quiet_settings_and_the_program_gets_its_own_back(tmp_path):
     """Starts no cluster."""
     code = (
-        "import json, os, ray\nfrom prebake.builder.ray_cluster import connected\nbefore = dict(os.environ)\n"
+        "import json, os, ray\nfrom prebake.builder.ray import connected\nbefore = dict(os.environ)\n"
         "ray.init = lambda *_, **__: print(json.dumps([dict(os.environ), os.listdir(os.environ['HOME'])]))\n"
         "with connected(1): pass\nassert os.environ == before"
     )
@@ -283,7 +283,7 @@ def test_a_wrong_address_is_reported_at_once(tmp_path, form, message):
 
 
 def test_a_stale_copy_of_an_input_is_not_taken_for_it(tmp_path):
-    from prebake.builder.ray import own_view  # which imports Ray
+    from prebake.builder.ray import own_view
 
     path = write_jsonl(tmp_path / "d.jsonl", ["new"])
     with own_view(str(tmp_path / "out"), [[files.stat(str(path))]]) as view:

@@ -1,28 +1,36 @@
 """Lets any number of processes prepare one folder, without a barrier.
 
 One process of each machine works, and the others wait. One machine leads, and the others help it with its tasks.
-The leases only save work, since two builders would write the same bytes.
+The leases only save work, since two builders would write the same bytes. Those who wait or follow learn from files
+that the build is alive, or why it failed.
 """
 
 import os
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from prebake import errors, files
-from prebake.builder.heartbeat import Failure
+import msgspec
+
+from prebake import files
 from prebake.builder.progress import say
-from prebake.identity import key_of
+from prebake.errors import DataError, PrebakeError, StorageError, UsageError, printable
+from prebake.identity import canonical, key_of
 from prebake.runtime.lease import Lease
 from prebake.runtime.processes import this_machine
 from prebake.runtime.rank import is_first_rank
 from prebake.store.folder import LAYOUTS, SHARDS, WORK
 from prebake.store.outline import RECEIPTS
+from prebake.store.sealed import read_json
 
 T = TypeVar("T")
 
 STALL_SECONDS = 3600.0  # a live builder that publishes nothing for this long is reported
 _POLL_SECONDS = 0.1
+_KINDS = {kind.__name__: kind for kind in (UsageError, DataError, StorageError)}
+BEAT_SECONDS = 10.0
 
 
 class LeaseLost(Exception):
@@ -101,7 +109,7 @@ class _Watch:
         if (signs := self._signs_of_progress()) != self._signs:
             self._signs, self._changed = signs, time.monotonic()
         elif time.monotonic() - self._changed > STALL_SECONDS:
-            raise errors.PrebakeError(
+            raise PrebakeError(
                 f"The process that is building in {files.display(self._output)} has finished nothing for "
                 f"{STALL_SECONDS:.0f} seconds.\nEnd it ({WORK}/builder.lease there names it) and run again."
             )
@@ -109,3 +117,78 @@ class _Watch:
     def _signs_of_progress(self) -> list[int]:
         paths = [os.path.join(self._output, name) for name in (SHARDS, LAYOUTS, RECEIPTS)]
         return [os.stat(path).st_mtime_ns for path in paths if os.path.isdir(path)]
+
+
+class Failure(msgspec.Struct):
+    """A builder's error, as other processes read it from a file."""
+
+    attempt: str  # random, so that the same error in a later run differs from this one
+    stamp: str  # who is meant: those that wait for these inputs, or a stream's reader in this one wait
+    kind: str  # the public class that the error belongs to
+    message: str
+
+    @classmethod
+    def of(cls, stamp: str, error: Exception) -> "Failure":
+        kind = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), "")
+        message = str(error) if isinstance(error, PrebakeError) else f"The builder failed: {files.redact(repr(error))}"
+        return cls(os.urandom(8).hex(), stamp, kind, printable(message))
+
+    @classmethod
+    def write(cls, path: str, stamp: str, error: Exception) -> None:
+        with suppress(StorageError, OSError):  # on a full disk, each waiter finds that out for itself
+            files.write(path, [canonical(cls.of(stamp, error))])
+
+    @classmethod
+    def read(cls, path: str) -> "Failure | None":
+        with suppress(StorageError):
+            return read_json(path, cls)
+        return None
+
+    def error(self) -> PrebakeError:
+        return _KINDS.get(self.kind, PrebakeError)(self.message)
+
+
+class Heartbeat(msgspec.Struct, frozen=True):
+    """What a part writes every few seconds. It holds no time, since machines' clocks differ: `beat` changes."""
+
+    parts: int
+    beat: str
+    failure: Failure | None = None
+
+
+@contextmanager
+def beating(output: str, part: int, parts: int, lease: Lease | None) -> Iterator[None]:
+    """Show that this part is at work, and leave its error behind if it fails while it still has its `lease`."""
+    path, ended = _heartbeat_path(output, part), threading.Event()
+
+    def write(failure: Failure | None = None) -> None:
+        with suppress(StorageError):  # the build meets the same fault, and reports it
+            files.write(path, [canonical(Heartbeat(parts, os.urandom(8).hex(), failure))])
+
+    def keep_beating() -> None:
+        while not ended.wait(BEAT_SECONDS):
+            write()
+
+    write()
+    (thread := threading.Thread(target=keep_beating, name="prebake-heartbeat", daemon=True)).start()
+    failure = None
+    try:
+        yield
+    except BaseException as error:
+        failure = Failure.of("", error if isinstance(error, Exception) else PrebakeError("It was interrupted."))
+        raise
+    finally:
+        ended.set()
+        thread.join()
+        if failure and not (lease and lease.lost):
+            write(failure)
+        elif not failure:
+            files.remove(path)
+
+
+def read_heartbeat(output: str, part: int) -> Heartbeat | None:
+    return read_json(_heartbeat_path(output, part), Heartbeat)
+
+
+def _heartbeat_path(output: str, part: int) -> str:
+    return files.join(output, WORK, "heartbeats", f"{part}.json")

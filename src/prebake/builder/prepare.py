@@ -9,9 +9,8 @@ from typing import Any
 
 from prebake import files
 from prebake.builder.claims import HelpersClaims, LeadersClaims, claimed_together
-from prebake.builder.heartbeat import beating
 from prebake.builder.inputs import Inputs, find_inputs
-from prebake.builder.once import LeaseLost, run_once
+from prebake.builder.once import LeaseLost, beating, run_once
 from prebake.builder.output import Finished, can_write, find_finished, publish, remove_temporary_files, reserve
 from prebake.builder.plan import Plan, announce, make_plan
 from prebake.builder.progress import say

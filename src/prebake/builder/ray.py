@@ -1,24 +1,35 @@
-"""Workers on a Ray cluster. They read the input and write the shards themselves, and send back only counts."""
+"""Workers on a Ray cluster. They read the input and write the shards themselves, and send back only counts.
 
+The cluster is the one that the program has joined, the one that RAY_ADDRESS names, or else a new local one. Each node
+is checked to see the same inputs and output folder as the driver.
+"""
+
+import atexit
+import logging
 import os
 import pickle
+import shutil
+import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import ray
+from ray._private import ray_constants
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from prebake import __version__, files
 from prebake.builder.progress import say
-from prebake.builder.ray_cluster import connected
 from prebake.builder.unit import UnitBuilder
 from prebake.builder.worker import attempt
 from prebake.errors import PrebakeError, StorageError, UsageError
@@ -34,6 +45,9 @@ _INSTALL = "Install the same prebake on every node, or name it in the job's runt
 _builders: dict[str, UnitBuilder] = {}  # on a worker: the one of the present run, with its loaded tokenizer
 _MOUNT = "Mount it at the same path on every node, or use a bucket and give every node its credentials."
 _EDGE = 4096  # bytes that are compared at each end of a file
+_SET_ADDRESS = (
+    "Set RAY_ADDRESS to the head's HOST:PORT, to ray://HOST:PORT or to auto; or unset it for a local cluster."
+)
 
 
 class RayExecutor:
@@ -232,3 +246,89 @@ def _reported(node: str, problem: str) -> Iterator[None]:
         raise StorageError(f"{node} {problem}.\n{_MOUNT}") from None
     except PrebakeError as error:
         raise StorageError(f"{node} {problem}.\n{error}") from None
+
+
+@contextmanager
+def connected(local_cpus: int) -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+        return
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # Ray takes the signal over, and keeps it
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+        options = {}
+        if address == "local":
+            stack.enter_context(_kept_to_this_machine())
+            options = {"num_cpus": local_cpus, "num_gpus": 0, "resources": {"TPU": 0}, "include_dashboard": False}
+        elif address != "auto":
+            _check_address(address)
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(address, logging_level=logging.ERROR, **options)
+        except Exception as error:  # Ray's own classes, OSError, ValueError and RuntimeError all occur
+            what = "start a local Ray cluster" if address == "local" else f"join the Ray cluster at {address}"
+            raise PrebakeError(files.redact(f"Cannot {what}: {str(error).strip()}\n{_SET_ADDRESS}")) from None
+        yield
+
+
+def _check_address(address: str) -> None:
+    """Fail unless something listens at the address. Ray itself would try a wrong one for minutes."""
+    try:
+        url = urlsplit(address if "://" in address else f"ray://{address}")
+        if url.scheme != "ray" or not url.hostname or not (url.port or "://" in address):
+            raise ValueError
+        socket.create_connection((url.hostname, url.port or 10001), timeout=20).close()
+    except ValueError:
+        raise UsageError(f"RAY_ADDRESS cannot be {files.redact(address)}.\n{_SET_ADDRESS}") from None
+    except OSError as error:
+        cause = error.strerror or error
+        raise PrebakeError(f"No Ray cluster answers at {files.redact(address)}: {cause}.\n{_SET_ADDRESS}") from None
+
+
+def _copy_token(home: Path, other: Path) -> None:
+    token, copy = home / ".ray/auth_token", other / ".ray/auth_token"
+    with suppress(OSError):
+        if token.exists() and not copy.exists():
+            copy.parent.mkdir(0o700, exist_ok=True)
+            shutil.copy(token, copy)
+
+
+@cache
+def _cluster_home() -> tempfile.TemporaryDirectory[str]:
+    """A local cluster's home folder. It stays until the process ends, as it may hold the only copy of Ray's token."""
+    folder = tempfile.TemporaryDirectory(prefix="prebake-ray-")
+    atexit.register(folder.cleanup)
+    return folder
+
+
+@contextmanager
+def _kept_to_this_machine() -> Iterator[None]:
+    """A cluster that is started meanwhile uses loopback, reports no usage and asks no cloud's metadata address.
+
+    Only a ray_bootstrap_config.yaml in the home folder stops the last. So the cluster gets a home of its own with that
+    file, and with links to all that the user's home holds: workers need its credentials and packages.
+    """
+    home = _cluster_home().name
+    with ExitStack() as stack:
+        if not (config := Path(home, "ray_bootstrap_config.yaml")).exists():
+            config.write_text("{}\n")
+        Path(home, ".ray").mkdir(0o700, exist_ok=True)  # Ray refuses a link here
+        with suppress(OSError, RuntimeError):  # no home
+            # Ray remembers the token that it makes, and the program's own later clusters look for it in the real home.
+            _copy_token(Path.home(), Path(home))
+            stack.callback(_copy_token, Path(home), Path.home())
+            for entry in Path.home().iterdir():
+                with suppress(FileExistsError):
+                    Path(home, entry.name).symlink_to(entry)
+        variables = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        for name, value in variables.items():
+            if name in os.environ:
+                stack.callback(os.environ.__setitem__, name, os.environ[name])
+            else:
+                stack.callback(os.environ.pop, name, None)
+            os.environ[name] = value
+        # In this process Ray has read the last variable already.
+        stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", getattr(ray_constants, "ENABLE_RAY_CLUSTER", True))
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        yield

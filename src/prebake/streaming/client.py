@@ -14,8 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from prebake import files
-from prebake.builder.heartbeat import Failure
-from prebake.builder.once import folder_lease, machine_lease
+from prebake.builder.once import Failure, folder_lease, machine_lease
 from prebake.errors import PrebakeError, printable
 from prebake.identity import canonical
 from prebake.order.windows import Piece

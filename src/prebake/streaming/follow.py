@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from prebake import files
-from prebake.builder.heartbeat import Heartbeat, read_heartbeat
+from prebake.builder.once import Heartbeat, read_heartbeat
 from prebake.builder.schedule import first_pass, owners
 from prebake.errors import DamagedFile, DataError, MissingFile, PrebakeError, UsageError
 from prebake.loading.order import Order, checked_split

@@ -10,9 +10,8 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from prebake import files
-from prebake.builder.heartbeat import Failure
 from prebake.builder.inputs import Inputs
-from prebake.builder.once import folder_lease, machine_lease
+from prebake.builder.once import Failure, folder_lease, machine_lease
 from prebake.builder.output import remove_temporary_files
 from prebake.builder.plan import Plan
 from prebake.builder.prepare import Build
