@@ -157,6 +157,7 @@ def _remote_function() -> Any:
 
             if prebake.__version__ != expected:
                 return f"{node} has prebake {prebake.__version__}, and the driver has {expected}"
+            from prebake.builder.ray import serve
         except (ImportError, AttributeError) as error:
             return f"{node} cannot import prebake: {error}"
         return serve(node, run[0], call)
