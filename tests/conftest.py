@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from prebake.runtime.processes import usable_cores
+from tests.support import ROOT
 
 pytest_plugins = ["tests.services.fixtures", "tests.threaded"]
 
@@ -23,12 +24,17 @@ os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
 # The tests start thousands of interpreters, and each would otherwise compile prebake anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests/startup")]))
+gc.set_threshold(50_000)  # as there
 
 # Workers take whole files. These go first, so that no worker is left alone with a long one at the end.
 LONGEST_FILES = [
-    "tests/hf/test_trainers.py",
-    "tests/builder/test_ray.py",
     "tests/test_docs.py",
+    "tests/builder/test_ray.py",
+    "tests/tokenizer/test_exact.py",
+    "tests/hf/test_trainers.py",
+    "tests/fms/test_command_line.py",
+    "tests/kubeflow/test_pods.py",
     "tests/builder/test_one_builder.py",
 ]
 

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 import prebake
 from tests.support import ROOT, dataset_files, status_of, write_jsonl
 
-pytestmark = pytest.mark.usefixtures("threaded_workers")
+pytestmark = pytest.mark.usefixtures("threaded_builders")
 
 GOLDEN = ROOT / "tests/golden"
 TOKENIZER = Tokenizer.from_file(str(GOLDEN / "inputs/tokenizer/tokenizer.json"))

@@ -1,16 +1,19 @@
 """Workers as threads of the test's own process, for tests of what is built rather than of who builds it.
 
 A worker process spends half a second on imports and the tokenizer, which is ten times the work in most tests.
-A test asks for `threaded_workers`. Fixtures of a wider scope, streams' builders and commands that are started with
-`run` still get real processes.
+A test asks for `threaded_workers`, or for `threaded_builders` if it streams. Fixtures of a wider scope, and commands
+that are started with `run`, still get real processes.
 """
 
 import pickle
+import threading
 from contextlib import nullcontext
 
 import pytest
 
+from prebake import files
 from prebake.builder.worker import attempt
+from prebake.streaming.builder import __main__ as stream_builder
 from prebake.tokenizer.reference import Reference
 
 _references = {}
@@ -60,3 +63,30 @@ def use_threaded_workers(monkeypatch):
     monkeypatch.setattr("prebake.builder.processes.head_start", lambda output, executor: nullcontext())
     monkeypatch.setattr("prebake.tokenizer.engine.Reference", loaded_once)
     monkeypatch.setattr("prebake.tokenizer.engine._shared", {})  # an engine remembers how much it has encoded
+
+
+@pytest.fixture
+def threaded_builders(threaded_workers, monkeypatch):
+    """The builders of streams run on threads too. They end with the test, so its streams must not outlive it."""
+    running = []
+
+    def serve(lease, cache, *arguments):
+        try:
+            stream_builder.StreamBuilder(cache, *arguments).serve(lease)
+            if not lease.lost:
+                files.remove(files.join(cache, stream_builder.STATUS))
+        finally:
+            lease.release()
+
+    def spawn(pickled, role):
+        cache, *arguments = pickle.loads(pickled)
+        assert role == "leader"
+        if (lease := stream_builder.folder_lease(cache, "stream")).take():
+            running.append((lease, threading.Thread(target=serve, args=(lease, cache, *arguments), daemon=True)))
+            running[-1][1].start()
+
+    monkeypatch.setattr("prebake.streaming.client._spawn", spawn)
+    yield
+    for lease, thread in running:
+        lease.release()
+        thread.join()

@@ -14,7 +14,7 @@ from prebake import DataError, StorageError, UsageError
 from prebake.torch import Loader
 from tests.support import GPT2, ROOT, gpt2_ids, ids_of, reference, sentences, status_of, write_jsonl
 
-pytestmark = pytest.mark.usefixtures("threaded_workers")
+pytestmark = pytest.mark.usefixtures("threaded_builders")
 
 TEXTS = sentences(90)
 WEB, BOOKS, OWN = TEXTS[:30], TEXTS[30:60], TEXTS[60:]

@@ -17,7 +17,7 @@ from prebake.store.shard import ShardReader
 from prebake.tokenizer.engine import Engine
 from tests.support import GPT2, dataset_files, gpt2_ids, run_here, sentences, write_jsonl
 
-pytestmark = pytest.mark.usefixtures("threaded_workers")
+pytestmark = pytest.mark.usefixtures("threaded_builders")
 
 QUICK = {"tokenizer": GPT2, "workers": 1, "unit_size": 3000}
 RECORDS = [

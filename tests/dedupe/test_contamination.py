@@ -12,7 +12,7 @@ from prebake.dedupe import contamination
 from prebake.dedupe.contamination import ItemIndex
 from tests.support import GPT2, SMOL, dataset_files, gpt2_ids, ids_of, sentences, status_of, write_jsonl
 
-pytestmark = pytest.mark.usefixtures("threaded_workers")
+pytestmark = pytest.mark.usefixtures("threaded_builders")
 
 QUESTION = "Naomi's café sold 1,250 pastries in April, and half as many in May. How many did the café sell altogether?"
 SHORT = "Name the longest river that flows through the whole of Portugal."

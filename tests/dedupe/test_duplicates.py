@@ -22,7 +22,7 @@ from prebake.store.folder import Folder
 from prebake.torch import Loader
 from tests.support import GPT2, ROOT, SMOL, dataset_files, gpt2_ids, ids_of, status_of, write_jsonl
 
-pytestmark = pytest.mark.usefixtures("threaded_workers")
+pytestmark = pytest.mark.usefixtures("threaded_builders")
 
 WORDS = sorted({word for word in (ROOT / "LICENSE").read_text().lower().split() if word.isalpha()})
 SMALL = {"tokenizer": GPT2, "unit_size": "8kB", "seq_len": 64, "workers": 1}

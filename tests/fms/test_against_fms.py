@@ -12,7 +12,7 @@ import prebake
 from tests.fms.configs import CHAT, LABELS, examples, handler, jinja, masking, skip_over, write_config
 from tests.support import SMOL, python_of, sentences
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("threaded_workers")]
 
 SEAMS = [("", ""), (":", ""), (":\n", ""), (":\n\n", ""), (".", "\n"), (".", "\n\n"), (":", " "), ("\t", "")]
 PAIRS = [

@@ -34,6 +34,7 @@ from prebake.errors import BadRecord
 plain = BadRecord.__init__
 BadRecord.__init__ = lambda self, cause, *more: plain(self, cause.replace("{}", "/srv/golden/inputs"), *more)
 """
+in_threads = pytest.mark.usefixtures("threaded_builders")
 
 
 @pytest.fixture(autouse=True)
@@ -102,10 +103,11 @@ def assert_reads_as_recorded(data, case):
         assert batches(data.rows(split), states[-2:][0]) == digests[-2:]
 
 
-def assert_prepare_gives_the_same(out, case):
+def prepared_the_same(out, case):
     settings = (AS_THEN if out.exists() else ANEW).get(case, {})
-    assert_contents(prebake.prepare(f"{case}.yaml", out, workers=1, **settings), case)
+    assert_contents(data := prebake.prepare(f"{case}.yaml", out, workers=1, **settings), case)
     assert rejected_places(out) == rejected_places(stored(case))
+    return data
 
 
 def rejected_places(folder):
@@ -115,31 +117,22 @@ def rejected_places(folder):
 
 
 @pytest.mark.parametrize("case", [*ALL_CASES, *CASES_OF_0_2])
-def test_the_stored_dataset_opens_whole_and_verifies(tmp_path, case):
+def test_the_stored_dataset_opens_whole_verifies_and_resumes(tmp_path, case):
     folder = shutil.copytree(stored(case), tmp_path / "copy")
-    assert_contents(prebake.open(folder), case)
+    assert_reads_as_recorded(prebake.open(folder), case)
     verified = run_here("verify", folder)
     assert verified.returncode == 0, verified.stdout + verified.stderr
 
 
+@in_threads
 @pytest.mark.parametrize("case", [*ALL_CASES, *CASES_OF_0_2])
-def test_the_stored_dataset_resumes(tmp_path, case):
-    assert_reads_as_recorded(prebake.open(shutil.copytree(stored(case), tmp_path / "copy")), case)
+def test_prepared_anew_it_has_the_same_documents_and_resumes(tmp_path, case):
+    data = prepared_the_same(tmp_path / "out", case)
+    if case not in UNMATCHED:
+        assert_reads_as_recorded(data, case)
 
 
-@pytest.mark.usefixtures("threaded_workers")
-@pytest.mark.parametrize("case", [*ALL_CASES, *CASES_OF_0_2])
-def test_prepared_anew_it_has_the_same_documents(tmp_path, case):
-    assert_prepare_gives_the_same(tmp_path / "out", case)
-
-
-@pytest.mark.usefixtures("threaded_workers")
-@pytest.mark.parametrize("case", [case for case in (*CASES, *CASES_OF_0_2) if case not in UNMATCHED])
-def test_prepared_anew_it_resumes(tmp_path, case):
-    assert_reads_as_recorded(prebake.prepare(f"{case}.yaml", tmp_path / "out", workers=1, **ANEW.get(case, {})), case)
-
-
-@pytest.mark.usefixtures("threaded_workers")
+@in_threads
 @pytest.mark.parametrize("case", UNMATCHED)
 def test_with_bad_records_and_without_its_folder_a_state_needs_allow_changes(tmp_path, case):
     rows, state = (
@@ -167,6 +160,7 @@ def test_a_failing_transform_resumes_where_it_lay_under_release_1(tmp_path, inpu
     assert_leaves_the_rest(rows, expected(FAILING)["streamed"]["state"], f"{FAILING}/streamed/train")
 
 
+@in_threads
 @pytest.mark.parametrize("case", [*CASES, *STREAMED_BY_0_2])
 def test_a_stream_resumes_on_an_empty_cache(tmp_path, case):
     for split, reading in readings(case, "streamed").items():
@@ -174,22 +168,15 @@ def test_a_stream_resumes_on_an_empty_cache(tmp_path, case):
         assert_leaves_the_rest(rows, reading["state"], f"{case}/streamed/{split}", case in UNMATCHED)
 
 
-@pytest.mark.usefixtures("threaded_workers")
+@in_threads
 @pytest.mark.parametrize("case", ALL_CASES)
-def test_preparing_over_the_stored_dataset_gives_the_same_documents_and_keeps_its_version(tmp_path, case):
+def test_prepared_over_the_stored_dataset_it_resumes_and_keeps_its_version(tmp_path, case):
     out = shutil.copytree(stored(case), tmp_path / "out")
-    assert_prepare_gives_the_same(out, case)
+    assert_reads_as_recorded(prepared_the_same(out, case), case)
     assert_contents(prebake.open(out, version=manifest(stored(case))["checksum"]), case)
 
 
-@pytest.mark.usefixtures("threaded_workers")
-@pytest.mark.parametrize("case", ALL_CASES)
-def test_prepared_over_the_stored_dataset_it_resumes(tmp_path, case):
-    out = shutil.copytree(stored(case), tmp_path / "out")
-    assert_reads_as_recorded(prebake.prepare(f"{case}.yaml", out, workers=1, **AS_THEN.get(case, {})), case)
-
-
-@pytest.mark.usefixtures("threaded_workers")
+@in_threads
 def test_chats_that_are_now_put_right_resume_with_allow_changes(tmp_path):
     rows = prebake.prepare("chats.yaml", shutil.copytree(stored("chats"), tmp_path / "out"), workers=1).rows()
     state = expected("chats")["prepared"]["state"]
@@ -198,6 +185,7 @@ def test_chats_that_are_now_put_right_resume_with_allow_changes(tmp_path):
     assert 0 < rest_of(rows, state, True)[0] < rest_of(rows, state | {"step": 0, "rows": 0}, True)[0]
 
 
+@in_threads
 @pytest.mark.parametrize("run_was", ["finished", "interrupted"])
 def test_preparing_over_the_receipts_of_release_1_gives_the_same_documents(tmp_path, inputs, run_was):
     out = tmp_path / "out"
@@ -205,10 +193,10 @@ def test_preparing_over_the_receipts_of_release_1_gives_the_same_documents(tmp_p
     if run_was == "interrupted":
         for name in ("manifest.json", "rejects.jsonl", ".prebake/finished.json"):
             (out / name).unlink()
-    assert_prepare_gives_the_same(out, receipts.CASE)
+    prepared_the_same(out, receipts.CASE)
 
 
-@pytest.mark.usefixtures("threaded_workers")
+@in_threads
 def test_a_borrowed_source_opens_and_resumes_as_stored_and_prepared_anew(tmp_path):
     lender = str(shutil.copytree(stored("deduplicated"), tmp_path / "recorded/deduplicated/dataset"))
     folder = shutil.copytree(stored("borrowed"), tmp_path / "copy")
@@ -221,7 +209,7 @@ def test_a_borrowed_source_opens_and_resumes_as_stored_and_prepared_anew(tmp_pat
     assert_reads_as_recorded(prebake.prepare("borrowed.yaml", tmp_path / "out", workers=1), "borrowed")
 
 
-@pytest.mark.usefixtures("threaded_workers")
+@in_threads
 def test_a_state_after_a_change_resumes_on_the_stored_dataset_and_on_one_prepared_anew(tmp_path):
     reading = expected("changed")["prepared"]
     opened = prebake.open(shutil.copytree(stored("changed"), tmp_path / "copy"))
@@ -231,12 +219,14 @@ def test_a_state_after_a_change_resumes_on_the_stored_dataset_and_on_one_prepare
         assert_leaves_the_rest(data.rows(), reading["state"], "changed/prepared/train")
 
 
+@in_threads
 def test_a_state_after_a_change_resumes_in_a_stream(tmp_path):
     reading = expected("changed")["streamed"]
     rows = prebake.stream("changed-stream.yaml", tmp_path / "cache", workers=1)
     assert_leaves_the_rest(rows, reading["state"], "changed/streamed/train")
 
 
+@in_threads
 def test_a_folder_of_release_1_that_cannot_be_written_to_is_used_as_it_is(tmp_path, inputs, monkeypatch, caplog):
     receipts.restore(inputs, out := tmp_path / "out")
     before = dataset_files(out)
@@ -245,7 +235,7 @@ def test_a_folder_of_release_1_that_cannot_be_written_to_is_used_as_it_is(tmp_pa
     assert dataset_files(out) == before and "is used as it is" in caplog.text
 
 
-@pytest.mark.usefixtures("threaded_workers")
+@in_threads
 @pytest.mark.parametrize("old_folder", [True, False])
 def test_where_other_duplicates_are_dropped_a_state_needs_allow_changes(tmp_path, old_folder):
     if old_folder:
@@ -260,6 +250,7 @@ def test_where_other_duplicates_are_dropped_a_state_needs_allow_changes(tmp_path
     assert read and rest_of(rows, state, True)[0] == everything - read * old_folder
 
 
+@in_threads
 def test_where_other_documents_hold_test_items_a_stream_needs_allow_changes(tmp_path, inputs):
     (inputs / "test-set.jsonl").write_text('{"question": "Who wrote Hamlet?"}')
     rows = prebake.stream("decontaminated.yaml", tmp_path / "cache", workers=1)
@@ -269,7 +260,7 @@ def test_where_other_documents_hold_test_items_a_stream_needs_allow_changes(tmp_
     assert rest_of(rows, state, True)[0] > RESTS["decontaminated/streamed/train"][0]
 
 
-@pytest.mark.usefixtures("threaded_workers")
+@in_threads
 @pytest.mark.parametrize("way", ["prepared", "streamed"])
 def test_in_a_new_folder_a_state_asks_for_the_old_rule_of_holding_out(tmp_path, way):
     opened = (prebake.prepare if way == "prepared" else prebake.stream)("mix.yaml", tmp_path / "out", workers=1)
@@ -278,6 +269,7 @@ def test_in_a_new_folder_a_state_asks_for_the_old_rule_of_holding_out(tmp_path, 
             rest_of(opened.rows() if way == "prepared" else opened, expected("mix")[way]["state"], allow_changes)
 
 
+@in_threads
 def test_an_unfinished_folder_keeps_its_rule_of_holding_out(tmp_path):
     cache = shutil.copytree(stored("mix"), tmp_path / "cache")
     (cache / "manifest.json").unlink()

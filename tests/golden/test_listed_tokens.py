@@ -16,6 +16,8 @@ from tests.support import ROOT, sentences, write_jsonl
 PLAIN = ROOT / "tests/golden/inputs/tokenizer"
 SMALL = {"unit_size": "2kB", "seq_len": 64, "shuffle_window": "8kB"}
 
+pytestmark = pytest.mark.usefixtures("threaded_builders")
+
 
 @pytest.fixture
 def listing(tmp_path):

@@ -33,7 +33,7 @@ from tests.hf.scenarios import (
 )
 from tests.support import SMOL, reference, write_jsonl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("threaded_builders")]
 
 
 @pytest.fixture(scope="module")

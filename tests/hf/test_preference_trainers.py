@@ -25,7 +25,7 @@ from tests.hf.preference_scenarios import (
     write,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("threaded_builders")]
 
 
 def prepared(path, listed, **settings):

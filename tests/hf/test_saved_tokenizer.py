@@ -13,7 +13,7 @@ import prebake
 from tests.hf.scenarios import WORDS, refused, small_tokenizer, tiny_model
 from tests.support import SMOL, reference, write_jsonl
 
-pytestmark = pytest.mark.usefixtures("threaded_workers")
+pytestmark = pytest.mark.usefixtures("threaded_builders")
 
 TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|> {{ mood }} {{ m.content }} <|end|> {% endfor %}"

@@ -9,7 +9,7 @@ from tests.support import ROOT, python_of
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.usefixtures("threaded_workers")
+@pytest.mark.usefixtures("threaded_builders")
 @pytest.mark.parametrize("kind", scenarios.KINDS)
 @pytest.mark.parametrize("scenario", scenarios.ON_ONE_RANK)
 def test_on_the_current_transformers(tmp_path, scenario, kind):

@@ -78,6 +78,7 @@ def size_of(folder):
     return sum(os.path.getsize(os.path.join(root, name)) for root, _, names in os.walk(folder) for name in names)
 
 
+@pytest.mark.usefixtures("threaded_builders")
 def test_a_stream_with_a_tight_cache_gives_the_rows_of_one_without(smolvlm, tmp_path):
     records, rng = image_chats(tmp_path, 120), np.random.default_rng(0)
     for path in (tmp_path / path for record in records for path in record["images"]):
@@ -131,6 +132,7 @@ def test_a_run_takes_up_images_and_another_processor_is_a_change(chats, prepare,
 
 
 @pytest.mark.parametrize("edit", ["corrected", "added"])
+@pytest.mark.usefixtures("threaded_builders")
 def test_other_images_under_the_same_text_are_new_documents(smolvlm, tmp_path, edit):
     def batches(seeds):
         for name, seed in seeds.items():

@@ -19,7 +19,7 @@ from tests.support import run_here
 
 WAYS = ["open", pytest.param("stream", marks=pytest.mark.slow), "follow"]
 VOCABULARY = 60_000
-pytestmark = pytest.mark.usefixtures("threaded_workers")
+pytestmark = pytest.mark.usefixtures("threaded_builders")
 
 
 @pytest.fixture(scope="session")

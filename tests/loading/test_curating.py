@@ -16,7 +16,7 @@ from tests.forks import output_of
 from tests.loading.test_contract import WAYS, batches_of, numbers, read, resumed, tokens_of  # noqa: F401
 from tests.support import ROOT, run_here, write_jsonl
 
-pytestmark = pytest.mark.usefixtures("threaded_workers")
+pytestmark = pytest.mark.usefixtures("threaded_builders")
 LANGUAGES = ("en", "de", "fr")
 
 

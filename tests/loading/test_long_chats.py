@@ -13,6 +13,8 @@ from tests.support import SMOL, reference, run_here
 
 CHAT = [{"role": role, "content": f"{role} {'says ' * n}"} for n in (1, 5, 3) for role in ("user", "assistant")]
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

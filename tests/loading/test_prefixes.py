@@ -11,6 +11,8 @@ from prebake.store.shard import shard_path
 from tests.loading.made import publish, write_shard
 from tests.support import SMOL, reference
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 
 def tree_of_documents(seed, count):
     """Documents that branch off from each other at any depth, each with a last id of its own."""

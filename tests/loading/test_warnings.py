@@ -11,6 +11,8 @@ from tests.support import SMOL, status_of, write_jsonl
 
 WARNINGS = ("2 are cut and 1 dropped, of 9", "of a message is not read (9 times)", "1 set aside")
 
+pytestmark = pytest.mark.usefixtures("threaded_builders")
+
 
 def chat(question, answer):
     return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer, "wieght": 1}]}

@@ -24,6 +24,8 @@ NEEDS_THE_EARLIER_VERSION = pytest.mark.xfail(
     raises=prebake.UsageError, strict=True, reason="after files were added, a state needs the version without them"
 )
 
+pytestmark = pytest.mark.usefixtures("threaded_builders")
+
 
 @pytest.fixture(scope="module")
 def scratch(tmp_path_factory):

@@ -6,6 +6,8 @@ import pytest
 import prebake
 from tests.support import GPT2, GPT2_END, reference, status_of
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 
 def test_validation_paths_hold_out_the_validation_split_of_a_saved_dataset(tmp_path, capsys):
     splits = {name: datasets.Dataset.from_dict({"text": [f"Saved as {name}."]}) for name in ("train", "validation")}

@@ -9,7 +9,7 @@ import pytest
 import prebake
 from tests.support import GPT2, SMOL, reference, sentences, status_of, write_jsonl
 
-pytestmark = pytest.mark.usefixtures("threaded_workers")
+pytestmark = pytest.mark.usefixtures("threaded_builders")
 
 END = "<|endoftext|>"
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

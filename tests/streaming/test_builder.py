@@ -91,6 +91,7 @@ def test_the_limit_holds_with_two_readers_and_changes_no_row(tmp_path, builders)
     wait_until(lambda: not processes_marked(tmp_path))
 
 
+@pytest.mark.usefixtures("threaded_builders")
 def test_a_limit_below_two_windows_is_refused_at_once(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", sentences(4000))
     with pytest.raises(prebake.UsageError, match=r"too small for a shuffle_window of 200 kB") as refusal:
@@ -99,6 +100,7 @@ def test_a_limit_below_two_windows_is_refused_at_once(tmp_path):
     assert list(prebake.stream(path, tmp_path / "cache", cache_limit=advised, **ONE_WORKER))
 
 
+@pytest.mark.usefixtures("threaded_builders")
 def test_shards_larger_than_their_input_end_in_advice_that_works(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", [f"{n} " + "1,2;3.4" * 99 for n in range(1500)])
     prebake.stream(path, tmp_path / "cache", **ONE_WORKER)
@@ -231,6 +233,7 @@ def write_long(path, count):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("long", [False, True])
+@pytest.mark.usefixtures("threaded_builders")
 def test_a_limit_without_a_window_holds_and_the_order_resumes_under_any_limit(tmp_path, long):
     path = write_long(tmp_path / "d.jsonl.gz", 12_000) if long else write_jsonl(tmp_path / "d.jsonl", sentences(12_000))
     settings = {**ONE_WORKER, "shuffle_window": None, "epochs": 2}
@@ -255,6 +258,7 @@ def test_a_limit_without_a_window_holds_and_the_order_resumes_under_any_limit(tm
 
 
 @pytest.mark.parametrize("harm", ["lost", "flipped", "cut", "replaced input"])
+@pytest.mark.usefixtures("threaded_builders")
 def test_what_a_cache_has_lost_of_a_long_file_is_built_again(tmp_path, harm):
     path = write_long(tmp_path / "d.jsonl.gz", 2500)
     expected = checksums(prebake.stream(path, tmp_path / "cache", **ONE_WORKER))
@@ -269,6 +273,7 @@ def test_what_a_cache_has_lost_of_a_long_file_is_built_again(tmp_path, harm):
     assert len(list(prebake.open(tmp_path / "cache").documents())) == 2500
 
 
+@pytest.mark.usefixtures("threaded_builders")
 def test_the_next_window_is_built_ahead_and_no_more(tmp_path):
     rows = prebake.stream(write_jsonl(tmp_path / "d.jsonl", sentences(8000)), tmp_path / "cache", **ONE_WORKER)
     rows[0]
@@ -294,6 +299,7 @@ def test_the_workers_of_a_dataloader_read_a_stream(tmp_path, builders, start):
     assert not list(tmp_path.rglob("*.lease"))
 
 
+@pytest.mark.usefixtures("threaded_builders")
 def test_too_many_bad_records_stop_a_run_that_has_changed_too(tmp_path):
     settings = {**ONE_WORKER, "on_error": "skip", "max_bad_records": 0.01, "shuffle": False}
     path = write_jsonl(tmp_path / "d.jsonl", [*sentences(4000), *[{"text": ["a list"]}] * 200])

@@ -11,6 +11,8 @@ from tests.support import GPT2, GPT2_END, sentences, write_jsonl
 
 SMALL = {"tokenizer": GPT2, "unit_size": "2kB", "seq_len": 128, "shuffle_window": "12kB", "workers": 1}
 
+pytestmark = pytest.mark.usefixtures("threaded_builders")
+
 
 @pytest.fixture(scope="module")
 def stream(tmp_path_factory):

@@ -1,7 +1,11 @@
 """Pairs in a stream are counted as in a prepared dataset."""
 
+import pytest
+
 import prebake
 from tests.support import GPT2, write_jsonl
+
+pytestmark = pytest.mark.usefixtures("threaded_builders")
 
 
 def test_a_stream_counts_equal_pairs_and_does_not_warn_of_mere_statistics(tmp_path, capfd, caplog):

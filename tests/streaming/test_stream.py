@@ -16,7 +16,7 @@ from prebake.identity import key_of
 from prebake.order.spread import NOBODY, spread, turns_for
 from tests.support import GPT2, GPT2_END, ROOT, SMOL, gpt2_ids, ids_of, run_here, sentences, write_jsonl
 
-pytestmark = pytest.mark.usefixtures("threaded_workers")
+pytestmark = pytest.mark.usefixtures("threaded_builders")
 
 TEXTS = sentences(4000)
 SMALL = {"tokenizer": GPT2, "unit_size": "10kB", "seq_len": 256, "shuffle_window": "100kB"}

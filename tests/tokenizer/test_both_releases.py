@@ -13,7 +13,7 @@ from prebake.tokenizer.finding import read_files
 from tests.golden.test_golden import ANEW, assert_contents
 from tests.support import GPT2, ROOT, SMOL, python_of, run, write_jsonl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("threaded_workers")]
 
 GOLDEN = ["chats", "fms", "transform", "rejects", "other-kinds"]  # the others differ only in how files are read
 AWKWARD = [

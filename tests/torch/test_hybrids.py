@@ -13,6 +13,8 @@ from prebake.torch import Collator, Loader
 from tests.support import write_jsonl
 from tests.torch.tiny_models import HYBRIDS, loss_alone, tiny
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 
 def test_a_vision_language_model_is_exact_only_with_its_own_positions(data):
     model, rows = tiny("qwen2_5_vl").eval(), data.rows()

@@ -14,6 +14,8 @@ from tests.torch import sharing
 from tests.torch.sharing import FAMILIES, KINDS, check_like_documents_alone
 from tests.torch.tiny_models import tiny
 
+pytestmark = pytest.mark.usefixtures("threaded_workers")
+
 
 @pytest.fixture(scope="module")
 def datasets(tmp_path_factory):
