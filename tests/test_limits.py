@@ -9,7 +9,7 @@ import prebake
 from prebake.cli import main
 from prebake.recipe.load import read_recipe
 from prebake.streaming.client import BuilderClient
-from prebake.tokenizer.words import MAX_WORD
+from prebake.tokenizer.engine import MAX_WORD
 from tests.loading.made import Made, make
 from tests.support import GPT2, SMOL, gpt2_ids, write_jsonl
 

@@ -63,8 +63,8 @@ def test_any_unit_size_cuts_an_array_at_its_end_tokens(tmp_path_factory, ids, dt
             expected.append((position + 1, []))
         expected[-1][1].append(token)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("prebake.readers.ids.npy._SLACK", 2)
-        patch.setattr("prebake.readers.ids.npy.BLOCK", 3)
+        patch.setattr("prebake.readers.ids._SLACK", 2)
+        patch.setattr("prebake.readers.ids.BLOCK", 3)
         found = read(path, unit_size=unit_size, max_record_size=most * np.dtype(dtype).itemsize)
     assert [(at, None if "larger than" in ids else ids) for at, ids in found] == [
         (at, ids if len(ids) <= most else None) for at, ids in expected

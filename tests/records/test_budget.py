@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from prebake.errors import BadRecord, UsageError
-from prebake.fms.templates import compile_jinja, render_jinja
+from prebake.fms.handlers import compile_jinja, render_jinja
 from prebake.records import budget
 from tests.records.chat.chats import chatml, reply, user
 from tests.records.helpers import encode

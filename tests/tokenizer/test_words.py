@@ -1,6 +1,6 @@
 import pytest
 
-from prebake.tokenizer.words import MAX_WORD, has_overlong_word
+from prebake.tokenizer.engine import MAX_WORD, has_overlong_word
 from tests.records.helpers import encode, ids
 from tests.support import GPT2_END
 

@@ -15,7 +15,8 @@ from prebake.readers import Task
 from prebake.readers.tasks import IMAGE_SCALE
 from prebake.recipe.schema import Source
 from prebake.records.columns import Record, way_past
-from prebake.records.images.finding import column_like_images, find_images
+from prebake.records.image_layouts import find_images
+from prebake.records.parts import column_like_images
 from prebake.records.recognition import transformed
 from prebake.store.folder import RECORDS
 from prebake.tokenizer.processor_config import not_a_vision_model, own_template

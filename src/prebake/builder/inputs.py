@@ -23,10 +23,9 @@ from prebake.recipe.schema import Recipe
 from prebake.records.templates import settle_template, with_added_tokens
 from prebake.records.transform.code import TransformCode, collect_transform
 from prebake.store.manifest import read_manifest, read_tokenizer
-from prebake.tokenizer.extending import with_special_tokens
 from prebake.tokenizer.finding import TokenizerFiles
 from prebake.tokenizer.processor_config import with_processor_args
-from prebake.tokenizer.spec import TokenizerSpec, load_tokenizer
+from prebake.tokenizer.spec import TokenizerSpec, load_tokenizer, with_special_tokens
 
 
 @dataclass(frozen=True)

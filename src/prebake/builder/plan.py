@@ -25,9 +25,9 @@ from prebake.errors import BadRecord, DataError, UsageError
 from prebake.files import FileInfo
 from prebake.places import Place
 from prebake.readers import Task
-from prebake.readers.columns import Columns
 from prebake.readers.converted import partial_split_warnings
 from prebake.readers.names import base_name
+from prebake.readers.unit import Columns
 from prebake.recipe.held_out import RULES, read_alike, reads_validation_paths
 from prebake.recipe.schema import Recipe, Source, refuse_mixed
 from prebake.recipe.where import OWN_COLUMNS

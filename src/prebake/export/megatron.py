@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from prebake.documents import DocumentBatch
-from prebake.readers.ids.megatron import HEADER, MAGIC
+from prebake.readers.ids import HEADER, MAGIC
 
 SUFFIXES = (".bin", ".idx")
 _STEP = 2**20  # entries of the index in memory at once

@@ -91,7 +91,7 @@ def _target(given: _Arguments) -> str:
 
 
 def _jinja(given: _Arguments) -> Step:
-    from prebake.fms.templates import compile_jinja
+    from prebake.fms.handlers import compile_jinja
 
     old = given.is_old()
     end = old and given.take(bool, "add_eos_token", default=True)

@@ -10,7 +10,7 @@ import yaml
 from prebake.errors import UsageError
 from prebake.kubeflow.job import MODEL, OUTPUT, SHIPPED, TOKENS, Job, literal
 from prebake.kubeflow.shipping import Shipment, is_below
-from prebake.recipe.aliases import load_yaml
+from prebake.recipe.yaml_file import load_yaml
 
 _TOKENIZER_FILES = ("path", "merges_file", "special_tokens_path")
 _FROM_THE_HUB = (".json", ".safetensors", ".model", ".txt")  # all that the stock model initializer downloads

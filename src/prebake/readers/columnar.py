@@ -15,10 +15,9 @@ from prebake import files
 from prebake.errors import BadRecord
 from prebake.files import FileInfo
 from prebake.places import Place
-from prebake.readers.columns import Columns
 from prebake.readers.stored import BLOCK, COPY_AGAIN, read_range, refusal
 from prebake.readers.tasks import FileRange
-from prebake.readers.unit import Numbered, Parser, Record, Section, too_large
+from prebake.readers.unit import Columns, Numbered, Parser, Record, Section, too_large
 from prebake.recipe.schema import Source
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"

@@ -18,8 +18,8 @@ from prebake.files.remote import at_commit
 from prebake.readers import converted
 from prebake.readers.names import label_of
 from prebake.readers.splits import SPLIT_WORDS, split_meant
-from prebake.recipe.aliases import load_yaml
 from prebake.recipe.schema import Source
+from prebake.recipe.yaml_file import load_yaml
 
 _NOT_DATA = ("README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 _SHARDED = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")

@@ -14,7 +14,7 @@ from prebake import files
 from prebake.errors import DataError, UsageError, suggestion
 from prebake.files import FileInfo
 from prebake.files.addresses import WILDCARD
-from prebake.readers.id_files import with_other_halves
+from prebake.readers.names import with_other_halves
 from prebake.readers.non_data import is_hidden, is_housekeeping, is_prebake_folder, select_data, some_names
 from prebake.readers.stored import refusal
 from prebake.recipe.schema import Source

@@ -6,8 +6,7 @@ import re
 from prebake import files
 from prebake.errors import printable
 from prebake.files import FileInfo
-from prebake.readers.id_files import ID_FORMATS, choose_id_files
-from prebake.readers.names import base_name, label_of
+from prebake.readers.names import ID_FORMATS, base_name, choose_id_files, label_of
 from prebake.readers.stored import refusal
 from prebake.recipe.schema import Source
 

@@ -12,7 +12,7 @@ from prebake.errors import DataError
 from prebake.files import FileInfo
 from prebake.places import Place
 from prebake.readers import cut
-from prebake.readers.header import delimited_sections
+from prebake.readers.delimited import delimited_sections
 from prebake.readers.identify import HEAD, Content, Syntax, identify
 from prebake.readers.jsonl import JsonLines
 from prebake.readers.names import label_of
@@ -129,9 +129,9 @@ def _sections(
 ) -> Located:
     file = span.file
     if span.end_id is not None:
-        from prebake.readers.ids import megatron, npy
+        from prebake.readers import ids
 
-        read = megatron.megatron_sections if span.index else npy.npy_sections
+        read = ids.megatron_sections if span.index else ids.npy_sections
         yield from read(span, source.max_record_size, unit_size)
     elif _is_parquet(span, source):
         _parquet_extent(span, source)

@@ -5,8 +5,7 @@ import xxhash
 from msgspec.structs import replace
 
 from prebake.files import FileInfo
-from prebake.readers.id_files import indices_of, is_array
-from prebake.readers.names import base_name, label_of
+from prebake.readers.names import base_name, indices_of, is_array, label_of
 from prebake.recipe.schema import Source
 
 # A record that names an image file stands for far more bytes than its own. Shards and streams' orders depend on this.

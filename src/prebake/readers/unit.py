@@ -1,10 +1,10 @@
 """A unit: the bytes that become one shard, and how they parse."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
@@ -18,6 +18,25 @@ Numbered = Iterator[tuple[int, Record | BadRecord]]
 
 # Stands in a section for a record too large to hold. It is not UTF-8, so no good record equals it.
 OVERSIZE = b"\xffoversize"
+
+
+class Columns(frozenset[str]):
+    """The names of the columns that make up a unit, and so decide where it ends and what its shard is called.
+
+    The columns in `beside` are read too, but stay out of the unit's bytes. So a release can begin to read a column
+    without renaming any shard, and an edit to that column is still noticed, through the key of the companion.
+    So are those for which `also` is true, and all of them where the usual ones are empty in some rows.
+    Those in `kept` bear on no document. They are read apart, and so change neither a unit nor that key.
+    """
+
+    beside: frozenset[str]
+    also: Callable[[str], bool]
+    kept: frozenset[str] = frozenset()
+
+    def __new__(cls, names: Iterable[str], beside: Iterable[str], also: Callable[[str], bool]) -> Self:
+        columns = super().__new__(cls, names)
+        columns.beside, columns.also = frozenset(beside), also
+        return columns
 
 
 class Parser(msgspec.Struct, frozen=True):

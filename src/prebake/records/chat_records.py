@@ -1,23 +1,36 @@
-"""A record as a chat, with the template that is to render it."""
+"""A record as a chat: its messages, the columns beside them, and the template that is to render it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from prebake import messages
 from prebake.errors import BadRecord
 from prebake.recipe.schema import Source
 from prebake.records import parts
-from prebake.records.chat import Chat, ChatTemplate, read_messages
-from prebake.records.chat.beside import read_beside
-from prebake.records.chat.reading import Unread
+from prebake.records.chat.layouts import inside
+from prebake.records.chat.messages import Chat
+from prebake.records.chat.reading import Unread, read_messages
 from prebake.records.chat.switches import SWITCHES
+from prebake.records.chat.template import ChatTemplate
 from prebake.records.chat.tools import arguments_of
-from prebake.records.chat.values import excerpt, strings_in
-from prebake.records.columns import Record, as_list, fold, follows_fms, is_blank, way_past, without
+from prebake.records.columns import (
+    CHAT_COLUMNS,
+    LATER_CHAT_COLUMNS,
+    VARIABLES,
+    Record,
+    fold,
+    follows_fms,
+    optional,
+    spellings,
+    way_past,
+    without,
+)
 from prebake.records.templates import Templates
+from prebake.records.values import as_list, excerpt, is_blank, parse_json, strings_in
 
 _TOOL_NAMES = frozenset(("tools", "functions", "toolconfig"))
 _LOOSE_KEYS = ("id", "timestamp", "time", "at", "model", "index")  # what the names of a message's metadata end in
+_ALL = frozenset((*CHAT_COLUMNS, *LATER_CHAT_COLUMNS))
 
 
 def read_chat(entries: Any, record: Record, system: Any, templates: Templates) -> tuple[Chat, ChatTemplate]:
@@ -115,3 +128,49 @@ def _are_defined(called: set[str], chat: Chat) -> bool:
     asked = "".join(message["content"] for message in chat.messages if message["role"] == "user")
     told = "\0".join(strings_in([prompts, chat.variables]))
     return all(name in told or f'"{name}"' in asked for name in unknown)
+
+
+class Beside(NamedTuple):
+    tools: Any = None
+    system: Any = None  # under another name than those of `columns.SYSTEM`
+    documents: Any = None  # retrieved passages
+    train_turns: Any = None  # whether each message is trained
+    variables: dict[str, Any] | None = None  # of the chat template
+
+
+_NOTHING = Beside()
+
+
+def read_beside(record: Record) -> Beside:
+    names = spellings(record)
+    if _ALL.isdisjoint(names):
+        return _NOTHING
+
+    def first(*columns: str) -> Any:
+        return next((value for name in columns if name in names and (value := record[names[name]])), None)
+
+    system = first("systeminstruction", "system_instruction")  # Gemini
+    if "input" in names:  # OpenAI's Responses API
+        system = system or first("instructions")
+    return Beside(
+        tools=first("tools", "functions") or inside(first("toolconfig"), "tools"),
+        system=inside(system, "parts") or system,
+        documents=optional(record, "documents"),
+        train_turns=first("train_turns") or inside(first("metadata"), "train_turns"),
+        variables=_variables(record, first("chat_template_kwargs")),
+    )
+
+
+def _variables(record: Record, given: Any) -> dict[str, Any]:
+    if isinstance(given, str):
+        given = parse_json(given, '"chat_template_kwargs"') if given.strip() else None
+    if not isinstance(given, dict | None):
+        raise BadRecord(f'"chat_template_kwargs" should be an object, not {excerpt(given)}')
+    variables = {}
+    for name in VARIABLES:
+        value = optional(record, name)
+        if isinstance(value, str):  # a CSV file has nothing but text
+            value = {"true": True, "false": False, "": None}.get(value.lower(), value)
+        variables[name] = bool(value) if name == "enable_thinking" and value in (0, 1) else value
+    pairs = (*variables.items(), *(given or {}).items())
+    return {str(name): value for name, value in pairs if value is not None}

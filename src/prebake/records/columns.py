@@ -1,20 +1,52 @@
-"""Values out of records: columns whatever their case, text out of values, and records that must not be used."""
+"""The columns in which known tools keep each kind of data, and reading them from a record in any letter case.
+
+Names are in lower case here, and earlier entries win.
+"""
 
 import datetime
 import decimal
 import functools
-import json
 import re
 import shlex
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from prebake.errors import BadRecord
 from prebake.identity import OWN_TRANSFORM_KEYS
 from prebake.messages import IMAGES_NEED
 from prebake.recipe.schema import Source
-from prebake.records.column_layouts import SURE_VERDICTS, VERDICTS
+from prebake.records.values import is_blank
 
+Pairs = tuple[tuple[str, str], ...]
+
+TEXTS = ("text", "content", "contents", "raw_content", "document", "body")
+CAPTIONS = ("caption", "text", "description", "alt_text")
+CERTAIN_CHATS = ("messages", "conversations")  # these are chats whatever the first record holds in them
+CHATS = (*CERTAIN_CHATS, "conversation", "chat", "dialog", "dialogue")
+
+# A prompt and its completion.
+PLAIN_PAIRS: Pairs = (("prompt", "completion"), ("prompt", "response"))
+QUESTION_PAIRS: Pairs = (("question", "answer"), ("question", "response"), ("query", "response"))
+OTHER_PAIRS: Pairs = (("input", "output"), *QUESTION_PAIRS)
+ALPACA_PAIRS: Pairs = (("instruction", "output"), ("instruction", "response"))
+# A prompt of these names is a user's turn, and not the start of a text that the reply goes on with.
+REQUESTS = ("instruction", "question", "query")
+
+# The chosen and the rejected side of a pair, and its prompt.
+SIDE_PAIRS: Pairs = (
+    ("chosen", "rejected"),  # TRL
+    ("chosen_messages", "rejected_messages"),  # LLaMA-Factory
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("preferred_output", "non_preferred_output"),  # OpenAI
+    ("messages", "rejected_response"),  # ms-swift puts a rejected side beside a plain example
+    ("messages", "rejected_messages"),
+    ("response", "rejected_response"),
+    ("output", "rejected_response"),
+)
+PAIR_PROMPTS = ("prompt", "conversations", "messages", *REQUESTS, "input", "context", "contents")
+OF_ONE_SIDE = ("tools", "system", "documents")  # may also stand with the prefix chosen_ or rejected_
+SIDE_COLUMNS = tuple(f"{side}_{name}" for side in ("chosen", "rejected") for name in OF_ONE_SIDE)
 Record = dict[str, Any]
 
 SIDES = frozenset(
@@ -50,6 +82,31 @@ LATER_CHAT_COLUMNS = (
 )
 CONTENT_KEYS = ("content", "value", "text", "parts")  # where a message may hold what it says
 _ITEMS = ("function_call", "function_call_output", "reasoning")  # in OpenAI's Responses API, messages without a role
+
+
+class Ranking(NamedTuple):
+    """Replies that stand in one list, each with its judgement."""
+
+    column: str
+    reply: str  # the key of the reply in an entry of that list
+    judgement: str
+    sign: int  # 1 if the higher judgement is the better one
+
+
+RANKINGS = (
+    Ranking("completions", "completion", "rank", -1),  # NeMo RL
+    Ranking("completions", "completion", "score", 1),  # Vertex
+    Ranking("candidates", "content", "preferencelabel", 1),  # Nova, on the last message
+)
+
+# Whether a reply is a good one. Only the first four words make feedback of a record, since others also name classes.
+SURE_VERDICTS = {"true": True, "false": False, "desirable": True, "undesirable": False}
+VERDICTS = {
+    **SURE_VERDICTS,
+    **dict.fromkeys("1 1.0 good yes correct positive preferred chosen accepted pass up thumbs_up like".split(), True),  # noqa: SIM905
+    **dict.fromkeys("0 0.0 -1 -1.0 bad no incorrect wrong negative non_preferred dispreferred".split(), False),  # noqa: SIM905
+    **dict.fromkeys("rejected fail failed down thumbs_down dislike".split(), False),  # noqa: SIM905
+}
 
 
 def fold(name: Any) -> str:
@@ -108,10 +165,6 @@ def quoted_names(names: Iterable[Any]) -> str:
     return " and ".join(filter(None, (", ".join(quoted[:-1]), *quoted[-1:]))) or "no columns"
 
 
-def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str | list | tuple) and not value)
-
-
 def as_text(value: Any, name: str) -> str:
     """A single value as a JSON file would spell it; null is empty."""
     if isinstance(value, str):
@@ -131,18 +184,6 @@ def as_text(value: Any, name: str) -> str:
         raise BadRecord(f'"{name}" holds a chat where text is expected', f"Name it with --messages {name}")
     sort = "a list" if isinstance(value, list | tuple) else "an object"
     raise BadRecord(f'"{name}" holds {sort} where text is expected', "Make text of it with a template or a transform")
-
-
-def as_list(value: Any) -> list[Any] | None:
-    """A list, also one that a CSV cell holds as JSON or that a transform gave as an array."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value) if value.lstrip().startswith("[") else None
-        except (ValueError, RecursionError):
-            return None
-    elif hasattr(value, "tolist"):
-        value = value.tolist()
-    return value if isinstance(value, list) else list(value) if isinstance(value, tuple) else None
 
 
 def holds_messages(value: Any) -> bool:

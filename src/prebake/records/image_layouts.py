@@ -6,13 +6,15 @@ An image's place in a message becomes the mark IMAGE in its text. The chat's dia
 import os
 import re
 import sys
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from prebake import files
 from prebake.errors import BadRecord
 from prebake.images import pictures
 from prebake.records import columns
-from prebake.records.columns import IMAGE, Record, as_list, holds_messages, is_blank
+from prebake.records.columns import IMAGE, Record, holds_messages
+from prebake.records.values import as_list, is_blank
 
 Reference = str | bytes  # a path, an address or base64 text, or the bytes of a file
 
@@ -24,6 +26,7 @@ _HOLDERS += ("fileuri", "file_uri", "s3location", "uri", "value")  # Vertex, Bed
 BASE64_STARTS = ("data:", "/9j/", "iVBORw0K", "R0lGOD", "UklGR")  # the last four are JPEG, PNG, GIF and WebP
 _LONGEST_PATH = 4096  # longer text is base64, whatever its format
 _MISMATCH = "the number of images is not that of their placeholders"
+_ENOUGH = 8  # images that `find_images` looks at
 
 
 def column_with_images(record: Record) -> str | None:
@@ -48,7 +51,7 @@ def without_images(record: Record, column: str) -> tuple[Record, Any]:
 
 def _by_placeholder(record: Record, named: dict[str, Any]) -> tuple[Record, list[Any]]:
     """For images that are listed under their placeholders, as MiniCPM-V has them: <image> for each, and their order."""
-    from prebake.records.chat.values import map_strings
+    from prebake.records.values import map_strings
 
     met: list[str] = []
 
@@ -197,3 +200,30 @@ def _reference(value: Any) -> Reference | None:
 
 def is_pil(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
+class FoundImages(NamedTuple):
+    column: str
+    in_files: bool  # as opposed to inside the records
+    seen: bool  # false if the user has named the column, and none of these records has an image
+
+
+def find_images(records: Iterable[Record], named: str | None) -> FoundImages | None:
+    """How these records hold their images, if any has one. `named` is the column that the user gave."""
+    column, seen = named, list[Reference]()
+    for record in records:
+        if (own := column_with_images(record)) or named:
+            column = column or own
+            seen += _images_in(record, named or own or "")
+            if len(seen) >= _ENOUGH:
+                break
+    return FoundImages(column, not all(map(is_inline, seen)), bool(seen)) if column else None
+
+
+def _images_in(record: Record, column: str) -> list[Reference]:
+    try:
+        rest, listed = without_images(record, column)
+        chats = [chat for chat in map(as_list, rest.values()) if chat and holds_messages(chat)]
+        return references(listed) or [image for chat in chats for image in mark_images(chat, [], True)[1]]
+    except BadRecord:  # the run reports it with its place
+        return []

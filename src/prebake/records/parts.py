@@ -4,8 +4,9 @@ import functools
 import json
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 from prebake.errors import BadRecord
@@ -19,6 +20,7 @@ _IMAGE_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif)(\?\S*)?$", re.I
 _MEDIA_FILE = re.compile(r"\.(wav|mp3|flac|ogg|m4a|mp4|webm|avi|mov|mkv)(\?\S*)?$", re.IGNORECASE)
 _FORMS = ("content", "text", "list", "json", "str", "trace", "path", "paths", "file", "url", "bytes", "base64")
 _NOT_SAID = ("role", "from", "type", "id", "name", "label", "signature")  # keys whose values a document need not repeat
+_FIRST = 100  # records in which a column of images with an unusual name is looked for
 _SHORT_ANSWER = 40  # characters; a shorter answer beside a reply is the final result, kept for checking
 
 
@@ -256,6 +258,12 @@ def part_in(name: Any, value: Any, by_shape: bool = True) -> Part | None:
     inner = value[0] if isinstance(value, list) and value else value
     held = (part_in(key, item) for key, item in inner.items()) if isinstance(inner, dict) else ()
     return next((part for part in held if part and part.what not in (VERDICT.what, WEIGHT.what, PROMPT.what)), None)
+
+
+def column_like_images(records: Iterable[columns.Record]) -> str | None:
+    """A column whose values are images, or the names of image files, whatever its own name."""
+    found = (item for record in islice(records, _FIRST) for item in record.items())
+    return next((name for name, value in found if part_in(name, value) is IMAGES), None)
 
 
 @functools.lru_cache(maxsize=4096)

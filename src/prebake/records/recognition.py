@@ -1,9 +1,10 @@
-"""Telling the kind of data from a source's settings and its first records."""
+"""Telling the kind of data from a source's settings and its first records, and warning of doubtful settings."""
 
 import copy
 import itertools
 import json
 import logging
+import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -13,11 +14,10 @@ from msgspec.structs import replace
 
 from prebake.errors import BadRecord, UsageError
 from prebake.messages import DROPPED
-from prebake.readers.columns import Columns
-from prebake.recipe.schema import JUDGED_KINDS, TEXT_KEYS, KindName, Source
+from prebake.readers.unit import Columns
+from prebake.recipe.schema import JUDGED_KINDS, MARKER_KEYS, TEXT_KEYS, KindName, Source
 from prebake.records import columns
-from prebake.records.column_layouts import QUESTION_PAIRS
-from prebake.records.columns import Record, fold, quoted_names
+from prebake.records.columns import QUESTION_PAIRS, Record, fold, quoted_names
 from prebake.records.fields import Field, is_template
 from prebake.records.image_layouts import without_images
 from prebake.records.kinds import GUESSING_ORDER, KINDS, kind_of
@@ -27,7 +27,7 @@ from prebake.records.kinds.preference import unused_side
 from prebake.records.parts import matters_to_text
 from prebake.records.templates import Templates
 from prebake.records.transform.code import TransformCode
-from prebake.records.warnings import setting_warnings
+from prebake.records.values import is_blank
 from prebake.records.whole import checks_unused
 from prebake.tokenizer.spec import TokenizerSpec
 
@@ -173,10 +173,10 @@ def _filled(record: Record, records: list[Record]) -> Record:
     """The record with its blanks filled from the others, since a null does not show what a column holds."""
 
     def first_value(key: str) -> Any:
-        return next((other[key] for other in records if not columns.is_blank(other.get(key))), record[key])
+        return next((other[key] for other in records if not is_blank(other.get(key))), record[key])
 
     return {
-        key: first_value(key) if columns.is_blank(value) and fold(key) not in columns.UNSUPPORTED else value
+        key: first_value(key) if is_blank(value) and fold(key) not in columns.UNSUPPORTED else value
         for key, value in record.items()
     }
 
@@ -291,3 +291,51 @@ def needed_columns(source: Source) -> frozenset[str] | None:
 
 def is_fine_tuning(source: Source) -> bool:
     return kind_of(source).is_fine_tuning(source)
+
+
+def setting_warnings(given: Source, found: Source, spec: TokenizerSpec, chats: bool) -> list[str]:
+    """The warnings about a source as it was `given` and as it was `found`. `chats` says if it uses a chat template."""
+    warnings = list(_unread_escapes(given))
+    if chats:
+        warnings += _unread_arguments(given, spec)
+    elif found.kind == "completion" and given.chat_template and not given.kind:
+        warnings.append(
+            "prompts and completions are joined as written, without the chat_template. "
+            "To make chats of them pass --kind alpaca; to confirm it, --kind completion."
+        )
+    if not chats and found.kind != "tokens":
+        warnings += _start_token_in_dispute(spec)
+    return warnings
+
+
+def _unread_escapes(source: Source) -> Iterator[str]:
+    for name in (*TEXT_KEYS, *MARKER_KEYS):
+        literal = re.sub(r"\{\{.*?\}\}|\{%.*?%\}", "", getattr(source, name) or "")
+        if "\\n" in literal and "\n" not in literal:
+            yield (
+                f"{name} holds a backslash and an n, which stay as they are. "
+                """For a line break write $'...\\n' in bash, or "...\\n" in YAML."""
+            )
+
+
+def _unread_arguments(source: Source, spec: TokenizerSpec) -> Iterator[str]:
+    own = source.chat_template or ""
+    words = set(re.findall(r"\w+", own if is_template(own) else " ".join(spec.templates.values())))
+    if "strftime_now" in words:
+        words.add("date")
+    if unread := [name for name in source.template_args if name not in words]:
+        yield f"the chat template does not read {quoted_names(unread)} of template_args. Check the spelling."
+
+
+def _start_token_in_dispute(spec: TokenizerSpec) -> Iterator[str]:
+    if spec.add_bos_token and not spec.leading and "bos_token" in spec.roles:
+        yield (
+            "documents get no start token, as tokenizer.json says, but tokenizer_config.json has add_bos_token: true. "
+            "If the model expects one, begin the text or the prompt with a template's {{ bos_token }}; "
+            "if not, correct the config."
+        )
+    elif spec.add_bos_token is False and spec.leading:
+        yield (
+            "documents get a start token, as tokenizer.json says, but tokenizer_config.json has add_bos_token: false. "
+            "If the model expects none, set post_processor to null in tokenizer.json; otherwise correct the config."
+        )

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from prebake.errors import BadRecord
-from prebake.records.column_layouts import RANKINGS
-from prebake.records.columns import CONTENT_KEYS, ROLES, as_list, fold, holds_messages, is_blank, optional, verdict_of
+from prebake.records.columns import CONTENT_KEYS, RANKINGS, ROLES, fold, holds_messages, optional, verdict_of
+from prebake.records.values import as_list, is_blank
 
 Messages = list[Any]
 

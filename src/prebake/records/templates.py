@@ -18,7 +18,7 @@ from prebake.tokenizer.spec import TokenizerSpec, load_templates
 from prebake.tokenizer.specials import written_by
 
 if TYPE_CHECKING:
-    from prebake.records.chat import ChatTemplate
+    from prebake.records.chat.template import ChatTemplate
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 _FILE_ENDINGS = (".jinja", ".jinja2", ".j2", ".json", ".txt")

@@ -10,8 +10,7 @@ from prebake import messages
 from prebake.errors import BadRecord
 from prebake.recipe.schema import Source
 from prebake.records import columns, parts
-from prebake.records.column_layouts import SIDE_COLUMNS, TEXTS
-from prebake.records.columns import Record, fold, follows_fms
+from prebake.records.columns import SIDE_COLUMNS, TEXTS, Record, fold, follows_fms
 from prebake.records.fields import is_template
 from prebake.records.kinds.base import Kind
 from prebake.records.kinds.drafts import Draft

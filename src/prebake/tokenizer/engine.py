@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -13,7 +14,6 @@ from prebake.tokenizer.library import Flat
 from prebake.tokenizer.reference import Reference, mend
 from prebake.tokenizer.spec import TokenizerSpec
 from prebake.tokenizer.specials import Specials
-from prebake.tokenizer.words import TOO_LONG, has_overlong_word
 
 if TYPE_CHECKING:
     from prebake.tokenizer.fast import Fast
@@ -34,6 +34,14 @@ _PROBES = (
     "👩‍🚀🙂 \u00a0\u2003\u2028\u200b\ufeff\ufffd▁ \x00 end",
     "a" * 300,
 )
+MAX_WORD = 8 * 2**20  # bytes; an engine takes about 60 bytes of memory for each byte of a word
+TOO_LONG = (
+    f"it holds a word larger than {MAX_WORD // 2**20} MiB (a run of letters, digits, whitespace or signs); "
+    "divide it with line breaks"
+)
+
+_RUN = re.compile(r"[^\W\d_]+|\d+|\s+|[^\w\s]+|_+")
+_STRIDE = 2**16
 
 
 def _attempt(action: Callable[[], T]) -> T | BaseException:
@@ -207,3 +215,17 @@ def _batches(lengths: NDArray[np.int64], alone: frozenset[int]) -> Iterator[tupl
     filled = np.cumsum(lengths) // _BATCH
     cuts = {0, len(lengths), *(np.flatnonzero(np.diff(filled)) + 1).tolist(), *alone, *(n + 1 for n in alone)}
     return itertools.pairwise(sorted(cuts))
+
+
+def has_overlong_word(text: str) -> bool:
+    """Whether a text holds a word above the limit. Such a word covers many strides, so only those are looked at."""
+    if len(text) <= MAX_WORD // 4:
+        return False
+    stop = 0
+    for start in range(0, len(text), _STRIDE):
+        if start >= stop and (run := _RUN.match(text, start)) and (stop := run.end()) - start > _STRIDE:
+            before = _RUN.match(text[max(0, start - _STRIDE) : start + 1][::-1])
+            assert before
+            if len((before[0][1:] + run[0]).encode(errors="surrogatepass")) > MAX_WORD:
+                return True
+    return False

@@ -1,6 +1,7 @@
 """A tokenizer as plain data: all that decides ids and chats, gathered from wherever its files keep it."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -9,7 +10,7 @@ from prebake import identity
 from prebake.errors import UsageError
 from prebake.images import PROCESSOR
 from prebake.tokenizer.added import tokens_added_elsewhere, with_entries
-from prebake.tokenizer.finding import MAIN, NAMED_TEMPLATES, read_files
+from prebake.tokenizer.finding import MAIN, NAMED_TEMPLATES, TokenizerFiles, read_files
 from prebake.tokenizer.formats import in_first_format
 from prebake.tokenizer.models import needs_more_than_boundaries
 from prebake.tokenizer.processor_config import gather_processor
@@ -117,6 +118,21 @@ def load_templates(model: str) -> dict[str, str]:
         return _templates(found, _settings(found, "tokenizer_config"))
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"The tokenizer {name} is damaged: {error}\nDownload or save it again.") from None
+
+
+def with_special_tokens(spec: TokenizerSpec, tokens: Sequence[str]) -> TokenizerFiles:
+    """The tokenizer's files with these `tokens`, at the next ids. Keys hash these bytes, so they must not change."""
+    present = {token.content for token in spec.added}
+    added, known, size = msgspec.to_builtins(list(spec.added)), vocabulary_of(spec.files[MAIN]), spec.vocab_size
+    for entry in added:
+        if entry["content"] in tokens:  # else one that is normalized may be found only after a space
+            entry["normalized"] = False
+    for token in (token for token in dict.fromkeys(tokens) if token and token not in present):
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        added.append({"id": known.get(token, size), "content": token, "special": True, **flags})
+        size += token not in known
+    changed = json.dumps({**json.loads(spec.files[MAIN]), "added_tokens": added}, ensure_ascii=False).encode()
+    return TokenizerFiles(spec.name, {**spec.stored_files, MAIN: changed})
 
 
 def _gather(name: str, found: dict[str, bytes], end_token: str | None) -> TokenizerSpec:

@@ -3,7 +3,8 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from prebake.records.chat import ChatTemplate, read_messages
+from prebake.records.chat.reading import read_messages
+from prebake.records.chat.template import ChatTemplate
 
 TRL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 VARIABLES = {"bos_token": "<BOS>", "eos_token": "<EOS>"}

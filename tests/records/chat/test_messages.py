@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prebake.errors import BadRecord
-from prebake.records.chat import read_messages
+from prebake.records.chat.reading import read_messages
 from tests.records.chat.chats import TOOLS, call, render, reply, result, stock, system, user
 
 

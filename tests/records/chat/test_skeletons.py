@@ -5,7 +5,7 @@ import random
 import pytest
 
 from prebake.errors import BadRecord, UsageError
-from prebake.records.chat import read_messages
+from prebake.records.chat.reading import read_messages
 from tests.records.chat.chats import TRL_TEMPLATES, chatml, load, reply, stock, trained, user
 
 SCRAPS = [

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from prebake.errors import BadRecord, UsageError
 from prebake.messages import EMPTY_REPLY, LOST_REASONING, NO_END
-from prebake.records.chat import marked_spans
+from prebake.records.chat.replies import marked_spans
 from tests.records.chat.chats import call, chatml, load, render, reply, result, stock, system, trained, user
 
 TWO_TURNS = [user("Hi"), reply("Hello"), user("Bye"), reply("Later")]

@@ -16,7 +16,7 @@ from jinja2.utils import Namespace
 
 from prebake.errors import UsageError
 from prebake.records.budget import DEFAULT_SIZE, BudgetedSandbox, render_within_budget
-from prebake.records.chat.values import remembered
+from prebake.records.values import remembered
 
 DEFAULT_DATE = "2024-07-26"  # the one that Llama 3's templates fall back on
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from prebake.errors import BadRecord
 from prebake.messages import IMAGES_NEED
 from prebake.records.chat.switches import SWITCHES, is_trained
-from prebake.records.chat.values import excerpt, fields, parse_json
+from prebake.records.values import excerpt, fields, parse_json
 
 Keys = dict[str, Any]
 

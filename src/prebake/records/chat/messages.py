@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from prebake.records.chat.values import map_strings, remembered, strings_in
+from prebake.records.values import map_strings, remembered, strings_in
 
 Message = dict[str, Any]
+
+Span = tuple[int, int]
 
 
 class Hole(NamedTuple):

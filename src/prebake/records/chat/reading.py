@@ -14,8 +14,8 @@ from prebake.records.chat.layouts import MEDIA_KEYS, REASONING_KEYS, TEXT_ONLY, 
 from prebake.records.chat.messages import Chat, Message
 from prebake.records.chat.switches import RANGE_KEYS, SWITCHES, is_trained, listed_switches
 from prebake.records.chat.tools import read_calls, read_tools, read_written_calls
-from prebake.records.chat.values import excerpt, fields, parse_json, without_nulls
 from prebake.records.columns import ROLES
+from prebake.records.values import excerpt, fields, parse_json, without_nulls
 
 if TYPE_CHECKING:
     from prebake.records.chat.dialect import Dialect

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from typing import Any
 
 from prebake.errors import BadRecord
-from prebake.records.chat.markers import Span
-from prebake.records.chat.values import excerpt, fields, parse_json
+from prebake.records.chat.messages import Span
+from prebake.records.values import excerpt, fields, parse_json
 
 # Each key, and the value of it that means "trained".
 SWITCHES = {

@@ -7,10 +7,8 @@ from prebake.errors import BadRecord, UsageError
 from prebake.messages import EMPTY_REPLY, LOST_REASONING, NO_END
 from prebake.records.budget import DEFAULT_SIZE, check_rendered
 from prebake.records.chat.dialect import Dialect
-from prebake.records.chat.holes import without_holes
-from prebake.records.chat.markers import Span
-from prebake.records.chat.marks import Exemption, Marks, Piece, PlacedPiece
-from prebake.records.chat.messages import Chat, Message, answered_turns
+from prebake.records.chat.marks import Exemption, Marks, Piece, PlacedPiece, without_holes
+from prebake.records.chat.messages import Chat, Message, Span, answered_turns
 from prebake.records.chat.replies import (
     NAME_MARKERS,
     MessageSpan,
@@ -19,10 +17,9 @@ from prebake.records.chat.replies import (
     replies_by_markers,
     through_their_ends,
 )
-from prebake.records.chat.searching import Searched, search
-from prebake.records.chat.skeletons import Skeletons
+from prebake.records.chat.shortcuts import Searched, Skeletons, search
 from prebake.records.chat.turns import learn_turns
-from prebake.records.chat.values import excerpt
+from prebake.records.values import excerpt
 
 _KEEP_CALLS = "Name a template that renders such tool calls with --chat-template"
 _EXEMPTIONS = tuple(Exemption)

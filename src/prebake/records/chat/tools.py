@@ -7,7 +7,7 @@ from typing import Any
 
 from prebake.errors import BadRecord
 from prebake.records.chat.layouts import is_cache_point, tool_definitions
-from prebake.records.chat.values import excerpt, fields, parse_json, share, without_nulls
+from prebake.records.values import excerpt, fields, parse_json, share, without_nulls
 
 _MOST_CACHED = 2**17  # bytes
 _MOST_KNOWN = 64

@@ -8,10 +8,10 @@ from prebake import messages
 from prebake.errors import BadRecord
 from prebake.recipe.schema import Source
 from prebake.records import columns
-from prebake.records.column_layouts import ALPACA_PAIRS, OTHER_PAIRS, PLAIN_PAIRS, QUESTION_PAIRS
-from prebake.records.columns import Record, as_list, as_text, optional
+from prebake.records.columns import ALPACA_PAIRS, OTHER_PAIRS, PLAIN_PAIRS, QUESTION_PAIRS, Record, as_text, optional
 from prebake.records.kinds.base import Candidate, Found
 from prebake.records.kinds.drafts import Draft, DraftedKind, is_empty, joined_prompt
+from prebake.records.values import as_list, is_blank
 
 
 class Alpaca(DraftedKind):
@@ -75,7 +75,7 @@ def _is_question(source: Source) -> bool:
 
 
 def _history(value: Any) -> list[tuple[str, str]]:
-    turns = [] if columns.is_blank(value) else as_list(value)
+    turns = [] if is_blank(value) else as_list(value)
     if turns is None or not all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):
         raise BadRecord('"history" is not a list of [instruction, reply] pairs')
     return [(as_text(request, "history"), as_text(reply, "history")) for request, reply in turns]

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from prebake.recipe.schema import KindName, Source
-from prebake.records.column_layouts import Pairs
-from prebake.records.columns import Record
+from prebake.records.columns import Pairs, Record
 from prebake.tokenizer.spec import TokenizerSpec
 
 T = TypeVar("T")

@@ -7,8 +7,7 @@ from prebake import messages
 from prebake.errors import BadRecord
 from prebake.recipe.schema import Source
 from prebake.records import columns
-from prebake.records.column_layouts import CAPTIONS
-from prebake.records.columns import Record
+from prebake.records.columns import CAPTIONS, Record
 from prebake.records.kinds.base import Candidate, Found
 from prebake.records.kinds.drafts import Draft, DraftedKind, is_empty
 from prebake.records.kinds.text import Text

@@ -6,10 +6,10 @@ from typing import Any
 from prebake import messages
 from prebake.recipe.schema import Source
 from prebake.records import columns
-from prebake.records.column_layouts import ALPACA_PAIRS, CERTAIN_CHATS, CHATS, OTHER_PAIRS, PLAIN_PAIRS
-from prebake.records.columns import Record, as_list, holds_messages
+from prebake.records.columns import ALPACA_PAIRS, CERTAIN_CHATS, CHATS, OTHER_PAIRS, PLAIN_PAIRS, Record, holds_messages
 from prebake.records.kinds.base import Candidate, Found
 from prebake.records.kinds.drafts import Draft, DraftedKind
+from prebake.records.values import as_list, is_blank
 
 _EXCHANGE = ("user", "assistant")
 
@@ -45,7 +45,7 @@ class Chat(DraftedKind):
     def draft(self, record: Record) -> Draft | str:
         value = columns.required(record, self.source.messages or "messages", "messages")
         entries = as_list(value)
-        if columns.is_blank(value) or entries == []:
+        if is_blank(value) or entries == []:
             return messages.EMPTY
         if entries and _holds_exchanges(entries):
             entries = [{"role": role, "content": exchange[role]} for exchange in entries for role in _EXCHANGE]

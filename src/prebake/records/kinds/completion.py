@@ -6,11 +6,20 @@ from prebake import messages
 from prebake.errors import BadRecord
 from prebake.recipe.schema import Source
 from prebake.records import columns, sides
-from prebake.records.column_layouts import ALPACA_PAIRS, OTHER_PAIRS, PLAIN_PAIRS
-from prebake.records.columns import Record, fold, holds_messages, optional, quoted_names
+from prebake.records.columns import (
+    ALPACA_PAIRS,
+    OTHER_PAIRS,
+    PLAIN_PAIRS,
+    Record,
+    fold,
+    holds_messages,
+    optional,
+    quoted_names,
+)
 from prebake.records.kinds.base import Candidate, Found
 from prebake.records.kinds.drafts import Draft, DraftedKind, is_empty
 from prebake.records.kinds.text import Text
+from prebake.records.values import is_blank
 
 
 class Completion(DraftedKind):
@@ -52,7 +61,7 @@ class Completion(DraftedKind):
             reply = second.text(record, str)
             answered = None if is_empty(reply) else [{"role": "assistant", "content": reply}]
         if holds_messages(asked) or holds_messages(answered) or self.source.images:
-            if columns.is_blank(answered):
+            if is_blank(answered):
                 return messages.EMPTY_COMPLETION
             if not holds_messages(asked):
                 asked = [{"role": "user", "content": first.text(record, str)}]

@@ -16,8 +16,8 @@ from prebake.records.spelling import Spelling
 from prebake.records.templates import Templates
 
 if TYPE_CHECKING:
-    from prebake.records.chat import Chat, ChatTemplate
-    from prebake.records.chat.template import Rendered
+    from prebake.records.chat.messages import Chat
+    from prebake.records.chat.template import ChatTemplate, Rendered
 
 _NO_NOTES: tuple[str, ...] = ()
 _MOST_NOTES = 40  # in a unit: a note may name a key, and a file can have any number of keys

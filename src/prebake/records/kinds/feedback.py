@@ -7,11 +7,11 @@ from typing import Any
 from prebake.errors import BadRecord
 from prebake.recipe.schema import Source
 from prebake.records import columns
-from prebake.records.column_layouts import ALPACA_PAIRS, OTHER_PAIRS, PLAIN_PAIRS
-from prebake.records.columns import Record, is_blank, optional
+from prebake.records.columns import ALPACA_PAIRS, OTHER_PAIRS, PLAIN_PAIRS, Record, optional
 from prebake.records.kinds.base import Candidate, Found
 from prebake.records.kinds.chat import Chat
 from prebake.records.kinds.judged import Judged, JudgedKind, prompt_of
+from prebake.records.values import is_blank
 
 
 class Feedback(JudgedKind):

@@ -14,8 +14,7 @@ from prebake import messages
 from prebake.errors import BadRecord
 from prebake.recipe.schema import Source
 from prebake.records import columns, sides
-from prebake.records.column_layouts import OF_ONE_SIDE, REQUESTS, SIDE_COLUMNS
-from prebake.records.columns import Record, as_text, fold, optional
+from prebake.records.columns import OF_ONE_SIDE, REQUESTS, SIDE_COLUMNS, Record, as_text, fold, optional
 from prebake.records.fields import Field, is_template
 from prebake.records.kinds.alpaca import Alpaca
 from prebake.records.kinds.base import Kind

@@ -9,10 +9,10 @@ from prebake import messages
 from prebake.errors import BadRecord
 from prebake.recipe.schema import Source
 from prebake.records import sides
-from prebake.records.column_layouts import PAIR_PROMPTS, SIDE_PAIRS
-from prebake.records.columns import SIDES, Record, fold, is_blank, optional
+from prebake.records.columns import PAIR_PROMPTS, SIDE_PAIRS, SIDES, Record, fold, optional
 from prebake.records.kinds.base import Candidate, Found
 from prebake.records.kinds.judged import Judged, JudgedKind, prompt_of
+from prebake.records.values import is_blank
 
 _MIDDLE = "middle_ranks"  # what `ignore` calls the replies between the best and the worst
 

@@ -23,7 +23,7 @@ class Rendered(DraftedKind):
         return Text.guess(candidate)
 
     def draft(self, record: Record) -> Draft | str:
-        from prebake.records.chat import marked_spans
+        from prebake.records.chat.replies import marked_spans
 
         source, protect = self.source, self.spelling.specials.protect
         # A column is a rendered chat, whose tokens count. The columns that a template lays out are users' text.

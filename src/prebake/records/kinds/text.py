@@ -8,8 +8,7 @@ from typing import Any, cast
 from prebake import messages
 from prebake.errors import BadRecord
 from prebake.recipe.schema import Source
-from prebake.records.column_layouts import ALPACA_PAIRS, OTHER_PAIRS, PLAIN_PAIRS, TEXTS
-from prebake.records.columns import Record, fold, quoted_names
+from prebake.records.columns import ALPACA_PAIRS, OTHER_PAIRS, PLAIN_PAIRS, TEXTS, Record, fold, quoted_names
 from prebake.records.kinds.base import Candidate, Found
 from prebake.records.kinds.drafts import Draft, DraftedKind, is_empty
 

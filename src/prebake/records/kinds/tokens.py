@@ -15,6 +15,7 @@ from prebake.recipe.schema import Source
 from prebake.records import columns
 from prebake.records.columns import Record
 from prebake.records.kinds.base import Candidate, Found, Kind
+from prebake.records.values import as_list, is_blank
 
 _LENGTHS = ("seq_lengths", "seq_lens")  # of the examples in a packed record: TRL's name, and torchtune's
 
@@ -44,15 +45,15 @@ class Tokens(Kind[ReadyIds]):
         columns.refuse_unsupported(record)
         name = source.input_ids or "input_ids"
         value = columns.required(record, name, "input_ids")
-        if columns.is_blank(value):
+        if is_blank(value):
             return messages.EMPTY
         ids = _integers(value, name)
 
         def beside(column: str) -> Ints | None:
             given = columns.optional(record, column)
-            if column == "position_ids" and (axes := columns.as_list(given)) and isinstance(axes[0], list):
+            if column == "position_ids" and (axes := as_list(given)) and isinstance(axes[0], list):
                 given = axes[0]  # Qwen-VL has a list for each axis, and all restart together
-            values = None if columns.is_blank(given) else _integers(given, column)
+            values = None if is_blank(given) else _integers(given, column)
             if values is not None and len(values) != len(ids):
                 raise BadRecord(
                     f'"{column}" has {len(values)} values and "{name}" has {len(ids)}', "Give one for each id"
@@ -103,7 +104,7 @@ class Tokens(Kind[ReadyIds]):
 def _starts(record: Record, kept: NDArray[np.bool_], positions: Ints | None, attended: Ints | None) -> list[int]:
     """Where the second and the later examples of a packed record begin, among the ids that are kept."""
     size = int(kept.sum())
-    name = next((name for name in _LENGTHS if columns.as_list(columns.optional(record, name))), None)
+    name = next((name for name in _LENGTHS if as_list(columns.optional(record, name))), None)
     if name:
         lengths = _integers(columns.optional(record, name), name)
         if lengths.min() < 0 or lengths.max() > len(kept) or lengths.sum() not in (size, len(kept)):
@@ -127,7 +128,7 @@ def _starts(record: Record, kept: NDArray[np.bool_], positions: Ints | None, att
 def _integers(value: Any, name: str) -> Ints:
     if isinstance(value, np.ndarray) and value.ndim == 1 and np.can_cast(value.dtype, np.int64) and value.dtype != bool:
         return value.astype(np.int64)
-    values = columns.as_list(value)
+    values = as_list(value)
     allowed = {int, bool} if "mask" in name else {int}
     if values is not None and "mask" in name and not set(map(type, values)) <= allowed:
         values = [int(v) if isinstance(v, float | np.floating) and v >= 0 and v % 1 == 0 else v for v in values]

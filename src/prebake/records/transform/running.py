@@ -21,10 +21,11 @@ from msgspec.structs import replace
 from prebake import identity, messages
 from prebake.errors import BadRecord, PrebakeError, UsageError, printable, suggestion
 from prebake.recipe.schema import Source
-from prebake.records.columns import CHAT_COLUMNS, ROLES, Record, as_list, fold, holds_messages, is_blank
+from prebake.records.columns import CHAT_COLUMNS, ROLES, Record, fold, holds_messages
 from prebake.records.spelling import Spelling
 from prebake.records.templates import Templates
 from prebake.records.transform.code import PRIVATE_PACKAGE, TransformCode, file_of
+from prebake.records.values import as_list, is_blank
 from prebake.tokenizer.spec import TokenizerSpec
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class TransformTokenizer:
 
     def render(self, messages: Any, tools: Any = None, documents: Any = None) -> str:
         """A chat as the source's chat template writes it. Spellings of control tokens in its messages stay text."""
-        from prebake.records.chat import read_messages
+        from prebake.records.chat.reading import read_messages
 
         chat = read_messages(messages, tools)._replace(documents=documents)
         template = self._templates.get(bool(tools))

@@ -1,24 +1,29 @@
-"""A short cut for plain chats: where the replies lie follows from the roles, and need not be traced in every chat.
+"""Two ways to find the replies without rendering a chat a second time with marks.
 
-A skeleton is the template's own text for one sequence of roles, learned by tracing a made-up chat the full way. Each
-real chat is still rendered by the template. Only if that text is exactly the skeleton with the chat's contents in its
-places are the skeleton's trained spans used. In every other case the chat is traced the full way.
+A skeleton serves plain chats. It is the template's own text for one sequence of roles, learned by tracing a made-up
+chat. Its trained spans are used only if a real chat's text is exactly the skeleton with that chat's contents in it.
+
+A search serves chats with tools, reasoning or switches, and looks their strings up in the text. It can hit the wrong
+place. So it is trusted only if the text between its hits is the same as in an earlier chat where the marks agreed.
 """
 
+import json
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from prebake.errors import BadRecord
-from prebake.records.chat.markers import Span
-from prebake.records.chat.messages import Chat
+from prebake.records.chat.marks import Piece, PieceKind, PlacedPiece
+from prebake.records.chat.messages import Chat, Message, Span
 
 _MOST_SKELETONS = 256
 _MOST_MESSAGES = 100  # longer chats seldom share their roles with another
 
 Trace = Callable[[Chat, str], tuple[str, list[Span], tuple[str, ...]]]  # the full way, given a chat and `train_on`
 Edge = tuple[int, int]  # the start or end of a span: the number of a piece of the template's text, and an offset in it
+_BEFORE = 32  # characters that count of those before the first string; the list of tools lies further ahead
+_as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 class Skeleton(NamedTuple):
@@ -114,3 +119,41 @@ def _cut(text: str, words: list[str], spans: list[Span]) -> Skeleton | None:
     edges = [(edge(start), edge(end)) for start, end in spans]
     inside_a_word = any(offset > len(pieces[number]) for pair in edges for number, offset in pair)
     return None if inside_a_word else Skeleton(pieces, edges)
+
+
+class Searched(NamedTuple):
+    pieces: list[Piece]
+    found: list[PlacedPiece]
+    pattern: int  # a hash of the roles, the pieces and the text between them
+
+
+def search(messages: list[Message], text: str) -> Searched | None:
+    """Where the messages' strings stand in the text. None unless all do, as they are and in order."""
+    pieces: list[Piece] = []
+    found, between, end = [], [], 0
+    for index, message in enumerate(messages):
+        between.append(message["role"])
+        for kind, string in _strings(message):
+            core = string.strip()
+            start = text.find(core, end)
+            # Marks treat an empty string, think tags, and the tags at a reply's ends in ways of their own.
+            if start < 0 or not core or "</think>" in core:
+                return None
+            if message["role"] == "assistant" and (core[0] in "</" or core[-1] == ">"):
+                return None
+            between.append(text[end if pieces else max(start - _BEFORE, 0) : start])
+            end = start + len(core)
+            found.append((start, end, len(pieces)))
+            pieces.append((index, kind))
+    return Searched(pieces, found, hash((*between, text[end:], *pieces)))
+
+
+def _strings(message: Message) -> Iterator[tuple[PieceKind, str]]:
+    if "reasoning" in message:
+        yield "reasoning", message["reasoning"]
+    if "tool_calls" not in message or message["content"].strip():
+        yield "content", message["content"]
+    for call in message.get("tool_calls", ()):
+        arguments = call["function"]["arguments"]
+        yield "name", call["function"]["name"]
+        yield "argument", arguments if isinstance(arguments, str) else _as_json(arguments)

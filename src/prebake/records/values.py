@@ -30,6 +30,22 @@ def remembered(make: Callable[..., T], value: Any, *arguments: Hashable) -> T:
     return made
 
 
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | tuple) and not value)
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """A list, also one that a CSV cell holds as JSON or that a transform gave as an array."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value) if value.lstrip().startswith("[") else None
+        except (ValueError, RecursionError):
+            return None
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    return value if isinstance(value, list) else list(value) if isinstance(value, tuple) else None
+
+
 def excerpt(value: Any) -> str:
     text = value if isinstance(value, str) else repr(value)
     return '"' + printable(" ".join(text[:40].split())) + ('..."' if len(text) > 40 else '"')
