@@ -37,9 +37,8 @@ def find_records(dataset: DataSet, place: str, output: str | None) -> tuple[Keys
                 "Check the path, or give it an entry of its own under datasets."
             )
         keys = {**reading, "dataset": hub[0], "split": wanted}
-        return keys, None if wanted else _if_it_exists(
-            {**keys, "split": "test"}, f"{dataset.name or hub[0]}-test", output
-        )
+        name = f"{dataset.name or hub[0]}-test"
+        return keys, None if wanted else _if_it_exists({**keys, "split": "test"}, name, output)
 
     train: list[str] = []
     test: list[str] = []
@@ -78,7 +77,7 @@ def _if_it_exists(keys: Keys, name: str, output: str | None) -> Keys | None:
 
 
 def _splits(path: str, dataset: DataSet) -> dict[str, list[str]]:
-    """The files of each split of a local folder, by their names; nothing if it is to be read whole."""
+    """The files of each split of a local folder, going by their names. Empty if the folder is read whole."""
     if not os.path.isdir(path) or os.path.exists(os.path.join(path, "dataset_dict.json")):
         return {}
     found = list_files(Source(name="", paths=(path,), format=dataset.builder))

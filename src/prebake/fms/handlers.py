@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Sized
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import StrictUndefined, Template, TemplateSyntaxError
 
@@ -12,6 +12,8 @@ from prebake.errors import BadRecord, UsageError
 from prebake.fms import tokens
 from prebake.fms.tokens import LazyIds
 from prebake.records.budget import DEFAULT_SIZE, BudgetedSandbox
+from prebake.records.chat.environment import CompiledTemplate
+from prebake.records.chat.tools import AsWritten
 from prebake.records.columns import Record, as_text, holds_messages, quoted_names
 from prebake.records.fields import render_record, template_failure
 from prebake.records.transform.running import Skip
@@ -20,9 +22,6 @@ from prebake.records.values import as_list
 
 _CONVERSATIONS = ("messages", "conversation", "chat", "turns")
 _PLACEHOLDER = re.compile(r"\{\{([\s\w.-]+)\}\}")
-if TYPE_CHECKING:
-    from prebake.records.chat.environment import CompiledTemplate
-
 _SPACED_NAME = re.compile(r"\{\{\s*(\w[\w.-]*(?: +\w[\w.-]*)+)\s*\}\}")
 
 
@@ -113,11 +112,7 @@ def _mask_input(
 
 
 def _chat(record: Record, source: str) -> Record:
-    if tools := as_list(record.get("tools")):
-        from prebake.records.chat.tools import AsWritten
-
-        tools = AsWritten(tools)
-    tools = tools or record.get("tools")
+    tools = AsWritten(as_list(record.get("tools")) or ()) or record.get("tools")
     return {"messages": _column(record, source), "tools": tools, "documents": record.get("documents")}
 
 
@@ -129,11 +124,22 @@ def _mask_chat(record: Record, tokenizer: Tokenizer, source: str, limit: int | N
 
 def _render_chat(record: Record, tokenizer: Tokenizer, target: str, source: str | None) -> Record:
     if source is None:
-        template = tokenizer.chat_template or ""
-        if not _columns_of_messages(template).isdisjoint(record):
-            return {target: render_record_as_chat(template, record, tokenizer.special_tokens_map)}
+        if not _columns_of_messages(tokenizer.chat_template or "").isdisjoint(record):
+            return {target: _render_whole_record(record, tokenizer)}
         source = next((name for name in (*_CONVERSATIONS, *record) if holds_messages(record.get(name))), "messages")
     return {target: tokenizer.render(**_chat(record, source))}
+
+
+def _render_whole_record(record: Record, tokenizer: Tokenizer) -> str:
+    """The text of a chat template that takes the whole record as its `messages`."""
+    compiled = CompiledTemplate(tokenizer.chat_template or "", tokenizer.special_tokens_map)
+    variables = {name: record.get(name) for name in ("tools", "documents")}
+    try:
+        return compiled.render({**variables, "messages": record, "add_generation_prompt": False})
+    except (BadRecord, UsageError):  # it is over its budget
+        raise
+    except Exception as error:
+        raise template_failure("the template", error, record) from None
 
 
 @functools.cache
@@ -141,6 +147,35 @@ def _columns_of_messages(template: str) -> frozenset[str]:
     """The columns that a template reads as in messages['chat']. It then takes the whole record as its `messages`."""
     found = re.findall(r"""\bmessages(?:(?:\[|\.get\()\s*['"]([^'"]+)|\.(\w+))""", template)
     return frozenset(quoted or plain for quoted, plain in found)
+
+
+@functools.cache
+def compile_jinja(template: str, old: bool, followed: bool) -> Template:
+    """A handler's template. An `old` one may name a column with spaces, as in {{ the name }}.
+
+    Jinja drops a template's last line break, unless it is `followed` by the end token.
+    """
+    environment = BudgetedSandbox(undefined=StrictUndefined, keep_trailing_newline=followed)
+
+    def by_name(match: re.Match[str]) -> str:
+        try:
+            environment.parse(match[0])
+        except TemplateSyntaxError:
+            return f"{{{{ element['{match[1]}'] }}}}"
+        return match[0]
+
+    try:
+        return environment.compile_checked(_SPACED_NAME.sub(by_name, template) if old else template)
+    except TemplateSyntaxError as error:
+        raise UsageError(
+            f"the template is not valid Jinja: {error.message}\n"
+            "A column whose name has spaces is written {{ element['the name'] }}."
+        ) from None
+
+
+def render_jinja(template: Template, record: Record, special_tokens: dict[str, str]) -> str:
+    """Render as fms-hf-tuning does: a null prints as None, and a list as in Python."""
+    return render_record(template, {**special_tokens, **record, "element": record}, record, "", DEFAULT_SIZE)
 
 
 def _jinja(record: Record, tokenizer: Tokenizer, target: str, template: str, old: bool, end: bool) -> Record:
@@ -201,50 +236,3 @@ _STEPS: dict[str, Callable[..., Record]] = {
     "select": lambda record, _, names: {name: record[name] for name in names if name in record},
     "remove": lambda record, _: {},
 }
-
-
-@functools.cache
-def compile_jinja(template: str, old: bool, followed: bool) -> Template:
-    """A handler's template. An `old` one may name a column with spaces, as in {{ the name }}.
-
-    Jinja drops a template's last line break, unless it is `followed` by the end token.
-    """
-    environment = BudgetedSandbox(undefined=StrictUndefined, keep_trailing_newline=followed)
-
-    def by_name(match: re.Match[str]) -> str:
-        try:
-            environment.parse(match[0])
-        except TemplateSyntaxError:
-            return f"{{{{ element['{match[1]}'] }}}}"
-        return match[0]
-
-    try:
-        return environment.compile_checked(_SPACED_NAME.sub(by_name, template) if old else template)
-    except TemplateSyntaxError as error:
-        raise UsageError(
-            f"the template is not valid Jinja: {error.message}\n"
-            "A column whose name has spaces is written {{ element['the name'] }}."
-        ) from None
-
-
-def render_jinja(template: Template, record: Record, special_tokens: dict[str, str]) -> str:
-    return render_record(template, {**special_tokens, **record, "element": record}, record, "", DEFAULT_SIZE)
-
-
-@functools.cache
-def _compile_chat(template: str, variables: tuple[tuple[str, str], ...]) -> "CompiledTemplate":
-    from prebake.records.chat.environment import CompiledTemplate
-
-    return CompiledTemplate(template, dict(variables))
-
-
-def render_record_as_chat(template: str, record: Record, special_tokens: dict[str, str]) -> str:
-    """The text of a chat template that takes the whole record as its `messages`."""
-    compiled = _compile_chat(template, tuple(special_tokens.items()))
-    variables: dict[str, Any] = {name: record.get(name) for name in ("tools", "documents")}
-    try:
-        return compiled.render({**variables, "messages": record, "add_generation_prompt": False})
-    except (BadRecord, UsageError):  # it is over its budget
-        raise
-    except Exception as error:
-        raise template_failure("the template", error, record) from None

@@ -1,4 +1,4 @@
-"""Handlers, as any release names them and their arguments, become steps: the JSON that `handlers.apply` runs."""
+"""Translate a config's handlers, under the names of any fms-hf-tuning release, to the steps that `handlers` runs."""
 
 import logging
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""Where fms-hf-tuning's ids and labels differ from those of a plain recipe, the arithmetic that gives theirs."""
+"""Ids and labels exactly as fms-hf-tuning makes them, where they differ from those of a plain recipe."""
 
 import functools
 import re
@@ -43,7 +43,7 @@ def encode(tokenizer: TransformTokenizer, text: str, special: bool = True) -> li
 
 
 def with_leading(tokenizer: TransformTokenizer, text: str) -> str:
-    """The text with a second leading token if it has one. fms-hf-tuning always adds one, and the encoder would not."""
+    """fms-hf-tuning adds a start token even to a text that has one. The encoder does not, so write it here."""
     bos = tokenizer.bos_token
     return _second_leading(tokenizer, bos) + text if bos and text.startswith(bos) else text
 
@@ -56,12 +56,12 @@ def _second_leading(tokenizer: TransformTokenizer, bos: str) -> str:
 
 
 def with_end(tokenizer: TransformTokenizer, text: str) -> str:
-    """The text from which the encoder makes this text and an end token, even if it has one already."""
+    """fms-hf-tuning adds an end token even to a text that has one. The encoder does not, so write it here."""
     return text + tokenizer.eos_token if text.rstrip().endswith(tokenizer.eos_token) else text
 
 
 def without_end(tokenizer: TransformTokenizer, text: str) -> str:
-    """The text without its end token, which the encoder adds by id. Spelled out, it would be warned of as data."""
+    """Drop a final end token, which the encoder adds again by id. Left in the text, it would cause a warning."""
     rest = text.removesuffix(tokenizer.eos_token)
     absorbed = rest[-1:].isspace() and _absorbs(tokenizer, rest[-1])
     return text if absorbed or rest.rstrip().endswith(tokenizer.eos_token) else rest
@@ -74,7 +74,7 @@ def _absorbs(tokenizer: TransformTokenizer, space: str) -> bool:
 
 
 def join(tokenizer: TransformTokenizer, prompt: str, completion: str) -> tuple[str, str]:
-    """The two with a space between them unless they have one, divided where fms-hf-tuning's mask ends."""
+    """Put a space between the two unless there is one, and divide them again where fms-hf-tuning's mask ends."""
     if not prompt.endswith(_SPACES) and not completion.startswith(_SPACES):
         completion = " " + completion
     if not prompt[-1:].isspace() and completion.startswith(" "):

@@ -63,7 +63,7 @@ def alternating(table: Ints, tokens: int) -> Iterator[tuple[slice, Ints | None]]
 
 
 def gathered(table: Ints, starts: Ints, stops: Ints, places: Ints) -> Ints:
-    """The images in some runs of tokens, once each run has been moved to its entry in `places`."""
+    """The table for the token ranges from `starts` to `stops`, once each range has been moved to begin at its place."""
     first, last = np.searchsorted(table[:, START], starts), np.searchsorted(table[:, START], stops)
     moved: Ints = table[ranges(first, last - first)]
     moved[:, SPAN] += np.repeat(places - starts, last - first)[:, None]

@@ -22,7 +22,7 @@ _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
 class UnusableImage(Exception):
-    """Its text follows the words "the image"."""
+    """An image cannot be used. The cause continues a sentence that begins with "the image"."""
 
     def __init__(self, cause: str, way_out: str = "Replace it, or remove the record") -> None:
         super().__init__(cause)
@@ -76,9 +76,8 @@ def _in_8_bits(image: "Image") -> "Image":
     low, high = min(float(values.min()), 0.0), float(values.max())
     usual = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535) if image.mode == "F" else (255, 65535)
     white = next((limit for limit in usual if high <= limit), high)
-    scaled: Image = require("PIL.Image", "vision").fromarray(
-        ((values - low) * 255 / (white - low)).round().astype(np.uint8)
-    )
+    levels = ((values - low) * 255 / (white - low)).round().astype(np.uint8)
+    scaled: Image = require("PIL.Image", "vision").fromarray(levels)
     return scaled
 
 

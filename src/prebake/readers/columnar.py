@@ -17,7 +17,7 @@ from prebake.files import FileInfo
 from prebake.places import Place
 from prebake.readers.stored import BLOCK, COPY_AGAIN, read_range, refusal
 from prebake.readers.tasks import FileRange
-from prebake.readers.unit import Columns, Numbered, Parser, Record, Section, too_large
+from prebake.readers.unit import Columns, Located, Needed, Numbered, Parser, Record, Section, too_large
 from prebake.recipe.schema import Source
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -132,10 +132,8 @@ def parquet_extent(span: FileRange) -> int:
     return sum(footer.metadata.row_group(index).total_byte_size for index in footer.groups(span))
 
 
-def parquet_sections(
-    span: FileRange, source: Source, columns: frozenset[str] | None, unit_size: int
-) -> Iterator[tuple[Section, int]]:
-    """The row groups whose first byte lies in this range. Each section comes with the stored offset reached."""
+def parquet_sections(span: FileRange, source: Source, columns: Needed, unit_size: int) -> Located:
+    """The row groups whose first byte lies in this range."""
     from pyarrow.parquet import ParquetFile
 
     file, footer = span.file, _footer(span.file)
@@ -156,7 +154,7 @@ def parquet_sections(
             page_checksum_verification=True,
         )
         names = _chosen(parquet.schema_arrow.names, columns, source.id)
-        if names and _may_be_blank(footer, groups, _chosen(names, columns, with_beside=False) or ()):
+        if names and _may_be_blank(footer, groups, _chosen(names, columns, beside=False) or ()):
             names = None
         more = [name for name in _kept(parquet.schema_arrow.names, columns) if names and name not in names]
         read = parquet.iter_batches(batch_size, list(groups), names and names + more, use_threads=False)
@@ -169,7 +167,7 @@ def parquet_sections(
 
 
 def _may_be_blank(footer: _Footer, groups: range, names: Collection[str]) -> bool:
-    """Whether the statistics of these columns show a null or an empty text."""
+    """Whether the footer's statistics show a null or an empty text in one of these columns."""
     for group in map(footer.metadata.row_group, groups):
         for chunk in map(group.column, range(group.num_columns)):
             facts = chunk.statistics if chunk.path_in_schema.partition(".")[0] in names else None
@@ -183,10 +181,8 @@ def _is_blank_somewhere(column: Any) -> bool:
     return bool(column.null_count) or (is_text and column.index("").as_py() >= 0)
 
 
-def arrow_sections(
-    file: FileInfo, source: Source, columns: frozenset[str] | None, unit_size: int
-) -> Iterator[tuple[Section, int]]:
-    """The rows of a file in either of Arrow's IPC forms. Each section comes with the stored offset reached."""
+def arrow_sections(file: FileInfo, source: Source, columns: Needed, unit_size: int) -> Located:
+    """The rows of a file in either of Arrow's IPC forms."""
     with files.reader(file) as stream, _explained(file, "Arrow"):
         if read_range(file, 0, 6) == b"ARROW1":
             reader = pa.ipc.open_file(stream)
@@ -200,7 +196,7 @@ def arrow_sections(
             raise ValueError("it does not end with its end marker")
 
 
-def _validated(batches: Iterable[Any], columns: frozenset[str] | None, id_column: str | None) -> Iterator[Any]:
+def _validated(batches: Iterable[Any], columns: Needed, id_column: str | None) -> Iterator[Any]:
     for batch in batches:
         if names := _chosen(batch.schema.names, columns, id_column):
             chosen = batch.select(names)
@@ -212,23 +208,21 @@ def _validated(batches: Iterable[Any], columns: frozenset[str] | None, id_column
         yield batch, _kept_values(batch, columns)
 
 
-def _chosen(
-    names: list[str], columns: frozenset[str] | None, id_column: str | None = None, with_beside: bool = True
-) -> list[str] | None:
-    """The names to read, or None for all. If none of the columns is there, all are read for the error to list."""
+def _chosen(names: list[str], columns: Needed, id_column: str | None = None, beside: bool = True) -> list[str] | None:
+    """Which of a table's columns to read, or None for all. If it has no needed one, the error must list them all."""
     wanted = {name.lower() for name in columns or ()}
     if wanted.isdisjoint(name.strip().lower() for name in names):
         return None
-    if with_beside and isinstance(columns, Columns):
+    if beside and isinstance(columns, Columns):
         wanted |= columns.beside | {name.strip().lower() for name in names if columns.also(name)}
     return [name for name in names if name.strip().lower() in wanted or name.lower() == (id_column or "").lower()]
 
 
-def _kept(names: list[str], columns: frozenset[str] | None) -> list[str]:
+def _kept(names: list[str], columns: Needed) -> list[str]:
     return [name for name in names if isinstance(columns, Columns) and name.strip().lower() in columns.kept]
 
 
-def _kept_values(batch: Any, columns: frozenset[str] | None) -> dict[str, list[Any]]:
+def _kept_values(batch: Any, columns: Needed) -> dict[str, list[Any]]:
     def values(column: Any) -> list[Any]:
         column.validate(full=True)
         return _values(column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column)
@@ -237,26 +231,26 @@ def _kept_values(batch: Any, columns: frozenset[str] | None) -> dict[str, list[A
 
 
 def _sections(
-    batches: Iterable[Any], url: str, row: int, source: Source, columns: frozenset[str] | None, unit_size: int
+    batches: Iterable[Any], url: str, row: int, source: Source, columns: Needed, unit_size: int
 ) -> Iterator[tuple[Section, int]]:
-    """Each section with its number of rows. Ids stay out of its bytes, so that asking for them moves no boundary.
+    """Turn batches, each with its `_kept_values`, into sections, each with its number of rows.
 
-    Each batch comes with its `_kept_values`.
+    Only the needed columns go into a section's bytes, so that reading others too moves no boundary between units.
     """
     parser = ArrowRows(source.max_record_size)
     for batch, kept in batches:
-        needed, first = _chosen(batch.schema.names, columns, with_beside=False) or batch.schema.names, row
+        needed, first = _chosen(batch.schema.names, columns, beside=False) or batch.schema.names, row
         others = [name for name in batch.schema.names if name not in needed]
-        ids = {}
+        looked_at = {}
         for name in others:
             with suppress(*_UNREADABLE):  # a column that is only looked at must not stop the others
-                ids[name] = _values(batch[name])
+                looked_at[name] = _values(batch[name])
         for rows in _halved((batch.select(needed) if others else batch).replace_schema_metadata(), unit_size):
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, rows.schema) as writer:
                 writer.write_batch(rows)
             data = sink.getvalue().to_pybytes()
-            beside = {name: values[row - first :][: rows.num_rows] for name, values in ids.items()}
+            beside = {name: values[row - first :][: rows.num_rows] for name, values in looked_at.items()}
             own = {name: values[row - first : row - first + rows.num_rows] for name, values in kept.items()}
             yield Section(Place(url, "row", row + 1), parser, data, 0, len(data), None, beside, own), rows.num_rows
             row += rows.num_rows

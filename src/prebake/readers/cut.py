@@ -63,7 +63,7 @@ def whole(blocks: Blocks, max_size: int) -> bytes:
 
 
 def runs(blocks: Blocks, separator: re.Pattern[bytes], unit_size: int, max_size: int) -> Iterator[tuple[int, bytes]]:
-    """Runs that end at the first separator past `unit_size`, each after the number of lines before it."""
+    """Cut a stream at the first separator past each `unit_size`. Yields the number of earlier lines, and the run."""
     buffer = bytearray()
     lines = searched = 0
     discarding = False  # the rest of a record that is too large

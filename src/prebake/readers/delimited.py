@@ -14,7 +14,7 @@ from prebake import messages
 from prebake.errors import BadRecord, UsageError
 from prebake.places import Place
 from prebake.readers.stored import BLOCK, Blocks, peek, refusal, skip, with_line_feeds
-from prebake.readers.unit import Numbered, Parser, Record, Section, not_utf8, too_large
+from prebake.readers.unit import Needed, Numbered, Parser, Record, Section, not_utf8, too_large
 from prebake.recipe.schema import Source
 
 _QUOTED = r'"(?:[^"]++|"")*+"'
@@ -54,12 +54,12 @@ def _grammar(delimiter: str, quoting: bool) -> _Grammar:
     )
 
 
-def split_rows(data: bytes, delimiter: str, quoting: bool = True) -> Iterator[bytes]:
+def _split_rows(data: bytes, delimiter: str, quoting: bool = True) -> Iterator[bytes]:
     """Each row with its line end."""
     return (match[0] for match in _grammar(delimiter, quoting).row.finditer(data))
 
 
-def split_cells(row: str, delimiter: str, quoting: bool = True) -> tuple[list[str], bool]:
+def _split_cells(row: str, delimiter: str, quoting: bool = True) -> tuple[list[str], bool]:
     """The cells, and whether one opens with a quote that does not enclose it."""
     row = row.removesuffix("\n")
     if '"' not in row and len(delimiter) == 1:
@@ -80,7 +80,7 @@ class Delimited(Parser, frozen=True, tag="Delimited"):
         if self.titles:
             notes[messages.TITLE_ROW] += self.titles
         number = 0
-        for row in split_rows(bytes(section.view), self.delimiter, self.quoting):
+        for row in _split_rows(bytes(section.view), self.delimiter, self.quoting):
             if (record := self._record(row, notes)) is not None:
                 yield number, record
             number += row.count(b"\n")
@@ -95,7 +95,7 @@ class Delimited(Parser, frozen=True, tag="Delimited"):
         if len(self.header) == 1 and "\n" not in line and not (self.quoting and line.startswith('"')):
             cells, stray_quote = [line], False  # one column has no delimiter, so every comma is text
         else:
-            cells, stray_quote = split_cells(text, self.delimiter, self.quoting)
+            cells, stray_quote = _split_cells(text, self.delimiter, self.quoting)
         if not "".join(cells).strip(" \t\x1a"):
             return None
         if row.strip() == b"```":  # a table pasted from Markdown; the opening fence counts as a title
@@ -121,7 +121,7 @@ class Unquoted(Delimited, frozen=True, tag="Unquoted"):
     quoting = False
 
 
-def cut_rows(blocks: Blocks, parser: Delimited, url: str, line: int, unit_size: int) -> Iterator[Section]:
+def _cut_rows(blocks: Blocks, parser: Delimited, url: str, line: int, unit_size: int) -> Iterator[Section]:
     """Runs of rows that end with the row that crosses `unit_size`. `line` is the number of the first line."""
     grammar = _grammar(parser.delimiter, parser.quoting)
     buffer = bytearray()
@@ -152,10 +152,10 @@ def cut_rows(blocks: Blocks, parser: Delimited, url: str, line: int, unit_size: 
             parser, wanted = type(parser)(parser.max_size, parser.delimiter, parser.header), unit_size
 
 
-def without_doubtful_quotes(section: Section, width: int) -> Section:
+def _without_doubtful_quotes(section: Section, width: int) -> Section:
     """Refuse TSV in which a quoted cell takes in lines that look like rows. Many TSV files use no quoting at all."""
     number = section.place.first or 1
-    for row in split_rows(section.data, "\t") if b'"' in section.data else ():
+    for row in _split_rows(section.data, "\t") if b'"' in section.data else ():
         tabs = [line.count(b"\t") for line in row.split(b"\n") if line]
         if len(tabs) > 1 and tabs[0] == tabs[-1] >= width - 1 and 2 * tabs.count(tabs[0]) > len(tabs):
             cause = f"line {number}: a quote joins {len(tabs):,} lines into one row, although they look like rows"
@@ -184,7 +184,7 @@ class _Guess(NamedTuple):
 
 
 def delimited_sections(
-    blocks: Blocks, url: str, tabs: bool, source: Source, columns: frozenset[str] | None, unit_size: int
+    blocks: Blocks, url: str, tabs: bool, source: Source, columns: Needed, unit_size: int
 ) -> Iterator[Section]:
     head, blocks = peek(with_line_feeds(blocks), BLOCK)
     hint = re.match(rb'"?sep=([^\w\n"\x80-\xff])"?\n', head)  # Excel's
@@ -220,8 +220,8 @@ def delimited_sections(
             raise refusal(url, f'{count} columns are named "{name}"', "Give each its own name")
     parser = (Delimited if quoting else Unquoted)(source.max_record_size, delimiter, header, titles)
     doubtful = source.quoting is None and delimiter == "\t"
-    for section in cut_rows(skip(blocks, row.stop), parser, url, head.count(b"\n", 0, row.stop) + 1, unit_size):
-        yield without_doubtful_quotes(section, len(header)) if doubtful else section
+    for section in _cut_rows(skip(blocks, row.stop), parser, url, head.count(b"\n", 0, row.stop) + 1, unit_size):
+        yield _without_doubtful_quotes(section, len(header)) if doubtful else section
 
 
 def _checked(delimiter: str | None) -> str | None:
@@ -235,8 +235,8 @@ def _checked(delimiter: str | None) -> str | None:
 def _sample(head: bytes, start: int, delimiter: str, quoting: bool) -> Iterator[_Row]:
     """The rows that are not blank."""
     after_gap = True
-    for raw in split_rows(head[start:], delimiter, quoting):
-        cells = [cell.strip() for cell in split_cells(raw.decode(errors="replace"), delimiter, quoting)[0]]
+    for raw in _split_rows(head[start:], delimiter, quoting):
+        cells = [cell.strip() for cell in _split_cells(raw.decode(errors="replace"), delimiter, quoting)[0]]
         if any(cells):
             yield _Row(start, start + len(raw), cells, after_gap)
         start, after_gap = start + len(raw), not any(cells)
@@ -262,7 +262,7 @@ def _guess(head: bytes, start: int, delimiter: str, known: frozenset[str], quoti
 
 
 def _below_titles(rows: list[_Row]) -> bool:
-    """Whether those above the last row look like titles. If not, a "question" in that row is a cell's value."""
+    """Whether the rows above the last one look like titles, so that the last one may be the header."""
     *above, row = rows
     most = max(sum(map(bool, row.cells)) // 2, 1)
     sparse = len(above) < 3 and all(sum(map(bool, title.cells)) <= most for title in above)

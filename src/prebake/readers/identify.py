@@ -1,23 +1,14 @@
-"""Tell what a file is from its first bytes, and hold that against its name."""
+"""Tell a file's compression, encoding and format from its first bytes, and refuse it if its name says otherwise."""
 
 import codecs
 import json
 import re
 from typing import Literal, NamedTuple
 
+from prebake.readers import stored
 from prebake.readers.jsonl import is_bare_chat
 from prebake.readers.names import label_of
-from prebake.readers.stored import (
-    COPY_AGAIN,
-    Blocks,
-    codec_name,
-    decompress,
-    peek,
-    refusal,
-    skip,
-    transcode,
-    with_line_feeds,
-)
+from prebake.readers.stored import COPY_AGAIN, Blocks, peek, refusal
 from prebake.recipe.schema import Format
 
 HEAD = 2**16
@@ -59,7 +50,7 @@ def identify(url: str, blocks: Blocks, named_format: Format | None, named_encodi
     head, blocks = peek(blocks, HEAD)
     compression = _kind(_COMPRESSED, head)
     if compression:
-        head, blocks = peek(decompress(blocks, compression, url), HEAD)
+        head, blocks = peek(stored.decompress(blocks, compression, url), HEAD)
     for pattern, (what, way_out) in _FOREIGN.items():
         if pattern.match(head):
             raise refusal(url, f"this is {what}", way_out)
@@ -92,12 +83,12 @@ def identify(url: str, blocks: Blocks, named_format: Format | None, named_encodi
         way_out = "If it is one of Megatron's .bin files, put its .idx beside it. Save other token ids as a .npy array"
         raise refusal(url, "this is binary data, not text", way_out)
     if encoding != "utf-8":
-        head, blocks = peek(transcode(blocks, encoding, url), HEAD)
+        head, blocks = peek(stored.transcode(blocks, encoding, url), HEAD)
     if head.startswith(codecs.BOM_UTF8):
-        head, blocks = head[3:], skip(blocks, 3)
+        head, blocks = head[3:], stored.skip(blocks, 3)
     old_mac = b"\n" not in head and b"\r" in head[:-1]
     if old_mac:
-        head, blocks = peek(with_line_feeds(blocks), HEAD)
+        head, blocks = peek(stored.with_line_feeds(blocks), HEAD)
     syntax = _syntax(url, head, form, named=named_format is not None)
     return Content(syntax, blocks, not compression and encoding == "utf-8" and not old_mac)
 
@@ -108,7 +99,7 @@ def _kind(pattern: re.Pattern[bytes], head: bytes) -> str | None:
 
 
 def _encoding(head: bytes, named: str | None) -> str:
-    named = named and codec_name(named)
+    named = named and stored.codec_name(named)
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding

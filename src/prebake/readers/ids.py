@@ -10,7 +10,6 @@ import math
 import struct
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
 from itertools import pairwise
 from tokenize import TokenError
 from typing import Any, NamedTuple
@@ -25,14 +24,18 @@ from prebake.order.arrays import Ints, offsets_of
 from prebake.places import Place
 from prebake.readers.stored import BLOCK, COPY_AGAIN, read_range, reading, refusal
 from prebake.readers.tasks import FileRange
-from prebake.readers.unit import Numbered, Parser, Section, too_large
+from prebake.readers.unit import Located, Numbered, Parser, Section, too_large
 
-TOO_LARGE = -1  # in place of the length of a document that was not read
+_TOO_LARGE = -1  # in place of the length of a document that was not read
+
+# Megatron
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of the ids, sequences, documents + 1
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _STEP = 2**16  # entries of the index that are in memory at once
 _PAGE = 2**12  # entries that a search reads at once
+
+# NumPy
 _LONGEST_HEADER = 2**14
 _SLACK = 2**14  # ids read past a range's end, so that one request mostly finishes its last document
 _SAVE = "Save the ids as one flat array of whole numbers"
@@ -51,7 +54,7 @@ class IdDocuments(Parser, frozen=True, tag="IdDocuments"):
         ids = np.frombuffer(section.data, self.dtype, offset=8 + lengths.nbytes)
         for index, (start, stop) in enumerate(pairwise(offsets_of(np.maximum(lengths, 0)).tolist())):
             number = start if self.by_token else index
-            if lengths[index] == TOO_LARGE:
+            if lengths[index] == _TOO_LARGE:
                 yield number, too_large(self.max_size)
                 continue
             if start < stop and self.end_id is not None and int(ids[stop - 1]) != self.end_id:
@@ -63,8 +66,8 @@ class IdDocuments(Parser, frozen=True, tag="IdDocuments"):
         return Section.of(place, self, b"".join([head.data, ids]))
 
 
-def megatron_sections(span: FileRange, max_size: int, unit_size: int) -> Iterator[tuple[Section, int]]:
-    """The documents whose first byte lies in this range of a .bin. Each section comes with the offset reached."""
+def megatron_sections(span: FileRange, max_size: int, unit_size: int) -> Located:
+    """The documents whose first byte lies in this range of a .bin."""
     assert span.index
     index = _Index(span.index, span.file)
     parser = IdDocuments(max_size, index.dtype.str, span.end_id)
@@ -78,7 +81,7 @@ def megatron_sections(span: FileRange, max_size: int, unit_size: int) -> Iterato
             stop = min(int(np.searchsorted(offsets, offsets[at] + min(unit_size, max_size))), len(offsets) - 1)
             lengths, end = np.diff(offsets[at : stop + 1]) // index.dtype.itemsize, int(offsets[stop])
             if end - offsets[stop - 1] > max_size:
-                lengths[-1], end = TOO_LARGE, int(offsets[stop - 1])
+                lengths[-1], end = _TOO_LARGE, int(offsets[stop - 1])
             place = Place(span.file.url, "document", batch + at + 1)
             yield parser.section(place, lengths, read_range(span.file, int(offsets[at]), end)), min(end, span.stop)
             at = stop
@@ -194,8 +197,8 @@ class _Array(NamedTuple):
         return np.frombuffer(data, self.dtype)
 
 
-def npy_sections(span: FileRange, max_size: int, unit_size: int) -> Iterator[tuple[Section, int]]:
-    """The records whose first byte lies in this range. Each section comes with the offset reached."""
+def npy_sections(span: FileRange, max_size: int, unit_size: int) -> Located:
+    """The records whose first byte lies in this range."""
     array = _open(span.file)
     if not math.prod(array.shape):
         return
@@ -211,7 +214,7 @@ def npy_sections(span: FileRange, max_size: int, unit_size: int) -> Iterator[tup
 def _rows(array: _Array, first: int, last: int, parser: IdDocuments) -> Section:
     place = Place(array.file.url, "row", first + 1)
     if array.item_size > parser.max_size:
-        return parser.section(place, np.full(last - first, TOO_LARGE), b"")
+        return parser.section(place, np.full(last - first, _TOO_LARGE), b"")
     return parser.section(place, np.full(last - first, array.shape[1]), array.read(first, last).data)
 
 
@@ -226,7 +229,7 @@ def _documents(array: _Array, first: int, last: int, parser: IdDocuments) -> Sec
     lengths, whole = np.diff(starts), ids[starts[0] : starts[-1]]
     final = _up_to_end(array, ids[starts[-1] :], before + len(ids), parser)
     place = Place(array.file.url, "token", before + int(starts[0]) + 1)
-    lengths = np.append(lengths, sum(map(len, final)) or TOO_LARGE)
+    lengths = np.append(lengths, sum(map(len, final)) or _TOO_LARGE)
     return parser.section(place, lengths, b"".join(piece.data for piece in (whole, *final)))
 
 

@@ -19,17 +19,15 @@ from prebake.readers.names import label_of
 from prebake.readers.stored import BLOCK, StoredBlocks, check_unchanged, for_each, read_range, reading
 from prebake.readers.tasks import FileRange, Task
 from prebake.readers.text import PARAGRAPH_END, Text
-from prebake.readers.unit import OVERSIZE, Parser, Section, Unit
+from prebake.readers.unit import OVERSIZE, Located, Needed, Parser, Section, Unit
 from prebake.recipe.schema import Format, Source
 
 _EXPANSION = 4  # of compressed text, roughly
 _RECORD_SIZE = 4096  # a guess, for a task that ends after some records
 
-Located = Iterator[tuple[Section, int]]  # each section with the stored offset that its reader has reached
 
-
-def read_units(task: Task, source: Source, columns: frozenset[str] | None, unit_size: int) -> Iterator[Unit]:
-    """The task's units in order. `columns` are those needed, in any letter case; None for all."""
+def read_units(task: Task, source: Source, columns: Needed, unit_size: int) -> Iterator[Unit]:
+    """The task's units in order."""
     sections: list[Section] = []
     unchecked: dict[FileInfo, None] = {}
     size = reported = passed = position = 0
@@ -76,7 +74,7 @@ def lines_before(file_url: str, start: int, since: int = 0) -> int:
 
 
 def _fetch_group(task: Task, source: Source) -> dict[FileInfo, bytes]:
-    """A group's remote files, which together are no larger than a unit."""
+    """Download a task's small remote files at once. Together they are no larger than a unit."""
 
     def fetch(file: FileInfo) -> bytes:
         with reading(file):
@@ -119,14 +117,12 @@ def _parquet_extent(span: FileRange, source: Source) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _enterable(file: FileInfo, form: Format | None, encoding: str | None) -> Syntax | None:
-    """The syntax of a file whose lines can be read from any offset; None for any other."""
+    """The syntax of a file that can be read from any line on, or None if it must be read from its start."""
     content = identify(file.url, iter(StoredBlocks(file, first=HEAD)), form, encoding)
     return content.syntax if content.as_stored and content.syntax in ("lines", "text") else None
 
 
-def _sections(
-    span: FileRange, source: Source, columns: frozenset[str] | None, unit_size: int, fetched: bytes
-) -> Located:
+def _sections(span: FileRange, source: Source, columns: Needed, unit_size: int, fetched: bytes) -> Located:
     file = span.file
     if span.end_id is not None:
         from prebake.readers import ids
@@ -144,20 +140,17 @@ def _sections(
         if content.syntax in ("parquet", "arrow"):
             yield from _columnar_sections(content.syntax, span, source, columns, unit_size)
         else:
-            yield from (
-                (section, stored.position) for section in _text_sections(content, file.url, source, columns, unit_size)
-            )
+            for section in _text_sections(content, file.url, source, columns, unit_size):
+                yield section, stored.position
 
 
-def _parser(syntax: Syntax, source: Source, columns: frozenset[str] | None) -> Parser:
+def _parser(syntax: Syntax, source: Source, columns: Needed) -> Parser:
     if syntax == "text":
         return Text(source.max_record_size, source.document_per)
     return JsonLines(source.max_record_size, None if columns is None else tuple(sorted(map(str.lower, columns))))
 
 
-def _columnar_sections(
-    syntax: Syntax, span: FileRange, source: Source, columns: frozenset[str] | None, unit_size: int
-) -> Located:
+def _columnar_sections(syntax: Syntax, span: FileRange, source: Source, columns: Needed, unit_size: int) -> Located:
     from prebake.readers import columnar
 
     if syntax == "parquet":
@@ -165,9 +158,7 @@ def _columnar_sections(
     return columnar.arrow_sections(span.file, source, columns, unit_size)
 
 
-def _text_sections(
-    content: Content, url: str, source: Source, columns: frozenset[str] | None, unit_size: int
-) -> Iterator[Section]:
+def _text_sections(content: Content, url: str, source: Source, columns: Needed, unit_size: int) -> Iterator[Section]:
     syntax, blocks, _ = content
     max_size, per = source.max_record_size, source.document_per
     if syntax in ("csv", "tsv"):

@@ -28,13 +28,13 @@ class FileRange(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Task(msgspec.Struct, frozen=True, gc=False):
-    """What one worker reads in one go: a range of a file, a group of small files, or a file that cannot be entered."""
+    """What one worker reads in one go: a byte range of a file, a group of small files, or one whole file."""
 
     ranges: tuple[FileRange, ...]
     source: int = 0  # its number in the recipe
     limit: int | None = None  # stop after this many records
     units: int | None = None  # stop after this many units
-    scale: int = 1  # what a byte of its records counts for, in units and in windows
+    scale: int = 1  # each of its bytes counts as so many, in units and in windows
 
     @property
     def size(self) -> int:

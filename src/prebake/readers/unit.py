@@ -11,9 +11,10 @@ import msgspec
 from prebake import identity
 from prebake.errors import BadRecord
 from prebake.places import Place
-from prebake.recipe.values import format_size
+from prebake.recipe.values import format_limit
 
 Record = dict[str, Any]
+Needed = frozenset[str] | None  # the columns to read, in any letter case; None for all
 Numbered = Iterator[tuple[int, Record | BadRecord]]
 
 # Stands in a section for a record too large to hold. It is not UTF-8, so no good record equals it.
@@ -21,12 +22,13 @@ OVERSIZE = b"\xffoversize"
 
 
 class Columns(frozenset[str]):
-    """The names of the columns that make up a unit, and so decide where it ends and what its shard is called.
+    """The columns whose values make up a unit's bytes, and so decide where it ends and what its shard is called.
 
-    The columns in `beside` are read too, but stay out of the unit's bytes. So a release can begin to read a column
-    without renaming any shard, and an edit to that column is still noticed, through the key of the companion.
-    So are those for which `also` is true, and all of them where the usual ones are empty in some rows.
-    Those in `kept` bear on no document. They are read apart, and so change neither a unit nor that key.
+    Other columns may be read too, without becoming part of those bytes:
+    - those in `beside`, so that a release can begin to read a column without renaming any shard;
+    - those for which `also` is true, and all columns where the needed ones are empty in some rows;
+    - those in `kept`, which are only stored beside the documents.
+    An edit to any but the kept ones is noticed through the key of the shard's companion file.
     """
 
     beside: frozenset[str]
@@ -46,14 +48,14 @@ class Parser(msgspec.Struct, frozen=True):
 
     @property
     def by_line(self) -> bool:
-        """Whether each line is a record, so that a file can be entered at any byte."""
+        """Whether each line is a record, so that reading can begin in the middle of a file."""
         return False
 
     def records(self, section: "Section", notes: Counter[str]) -> Numbered:
         raise NotImplementedError
 
     def all_at_once(self, section: "Section") -> list[Record] | None:
-        """What `records` gives, if those are all good and numbered 0, 1, 2... and there is a quicker way. Else None."""
+        """A quicker way to a section's records if each line holds a good one. With None, `records` must be used."""
         return None
 
 
@@ -66,7 +68,7 @@ class Section(msgspec.Struct, frozen=True, dict=True):
     start: int
     stop: int
     limit: int | None = None
-    beside: dict[str, list[Any]] = {}  # columns of a table that stay out of `data`: ids, and `Columns.beside`
+    beside: dict[str, list[Any]] = {}  # a table's columns that are read but stay out of `data`
     kept: dict[str, list[Any]] = {}  # its `Columns.kept`
 
     @classmethod
@@ -97,8 +99,11 @@ class Section(msgspec.Struct, frozen=True, dict=True):
             yield view[start:stop]
 
 
+Located = Iterator[tuple[Section, int]]  # each section with the stored offset that its reader has reached
+
+
 class Parsed(NamedTuple):
-    """A unit's good records, each with the index of its section and its number there, and then the bad ones."""
+    """A unit's records. `sections` and `numbers` say where each good one lies, and each bad one has that pair."""
 
     records: list[Record]
     sections: list[int]
@@ -123,7 +128,7 @@ class Unit:
 
     @cached_property
     def line_starts(self) -> list[int]:
-        """Where each line begins, blank ones too, if this could be a byte range of a file. Else none."""
+        """The offset of each line, blank ones too. Empty unless the unit is one section with a record on each line."""
         section, *others = self.sections
         return section.line_starts if section.parser.by_line and not others else []
 
@@ -154,8 +159,7 @@ class Unit:
 
 
 def too_large(max_size: int) -> BadRecord:
-    size = f"{max_size // 2**20} MiB" if max_size % 2**20 == 0 else format_size(max_size)
-    return BadRecord(f"the record is larger than {size}", "Divide it, or raise --max-record-size")
+    return BadRecord(f"the record is larger than {format_limit(max_size)}", "Divide it, or raise --max-record-size")
 
 
 def not_utf8(error: UnicodeDecodeError) -> BadRecord:

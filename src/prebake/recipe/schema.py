@@ -30,7 +30,7 @@ def about(description: str, value: str | None = None) -> Meta:
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def not_default(self) -> dict[str, Any]:
-        """The settings that differ from their defaults. A key made of these outlasts a release that adds more."""
+        """The settings that differ from their defaults. A key made of these stays the same when settings are added."""
         defaults = _defaults(type(self))
         return {name: value for name, value in asdict(self).items() if value != defaults[name]}
 
@@ -89,7 +89,7 @@ class RowSettings(Settings, frozen=True, kw_only=True):
 
     @property
     def cutting(self) -> str:
-        """How `overlong` packs. "auto" differs only in being refused where much is lost."""
+        """What is done with an overlong document. "auto" cuts at a reply, and is refused elsewhere if much is lost."""
         return "cut_at_reply" if self.overlong == "auto" else self.overlong
 
     def __post_init__(self) -> None:

@@ -16,6 +16,7 @@ from prebake.recipe.schema import RowSettings, Settings, Stage
 S = TypeVar("S", bound=Settings)
 
 SIZE_KEYS = ("shuffle_window", "max_record_size", "unit_size")
+_LIST_KEYS = ("add_special_tokens", "parse_tokens", "validation_paths", "ignore", "keep")  # one item needs no list
 _TYPES = {
     "int": "a whole number",
     "float": "a number",
@@ -53,6 +54,11 @@ def format_size(size: float) -> str:
     return f"{size:,.1f} TB"
 
 
+def format_limit(size: int) -> str:
+    """A limit such as max_record_size, which is mostly a whole number of MiB."""
+    return f"{size // 2**20} MiB" if size % 2**20 == 0 else format_size(size)
+
+
 def check_keys(values: Mapping[str, Any], known: tuple[str, ...], place: str) -> None:
     for key in values:
         if key not in known:
@@ -84,19 +90,19 @@ def convert(values: Mapping[str, Any], schema: type[S], place: str) -> S:
         if not path:
             raise UsageError(f"{place}: {cause}.") from None
         key = re.split(r"\W", path)[0]
-        words = choices(next(field.type for field in msgspec.structs.fields(schema) if field.name == key))
-        way_out = (
-            (instead_of(key, str(values[key])) or suggestion(str(values[key]), words)) if words else _wanted(cause)
-        )
-        if key in ("validation", "train", "max_bad_records"):
-            way_out = "Give a share from 0 to 1, such as 0.05 for 5%."
-        elif key in ("from_row", "from_tokens"):
-            way_out = "Give a count, 1 or more, such as 90000, 500M or 9B."
-        raise UsageError(f"{place}: {key} cannot be {display_value(values[key])}. {way_out}") from None
+        raise UsageError(
+            f"{place}: {key} cannot be {display_value(values[key])}. {_advice(schema, key, str(values[key]), cause)}"
+        ) from None
 
 
-def _wanted(cause: str) -> str:
-    """msgspec's "Expected `int | null`, got `str`" as advice."""
+def _advice(schema: type[Settings], key: str, written: str, cause: str) -> str:
+    """What to give for a setting instead. `cause` is msgspec's, such as "Expected `int | null`, got `str`"."""
+    if key in ("validation", "train", "max_bad_records"):
+        return "Give a share from 0 to 1, such as 0.05 for 5%."
+    if key in ("from_row", "from_tokens"):
+        return "Give a count, 1 or more, such as 90000, 500M or 9B."
+    if words := choices(next(field.type for field in msgspec.structs.fields(schema) if field.name == key)):
+        return instead_of(key, written) or suggestion(written, words)
     match = re.match(r"Expected `(\w+)[^`]*`(?: ([<>]=) ([\d.]+))?(?:, got|$)", cause)
     if not match or match[1] not in _TYPES:
         return f"{cause.replace('`', '')}."
@@ -125,7 +131,7 @@ def with_row_settings(defaults: RowSettings, changes: Mapping[str, Any]) -> RowS
 
 
 def check_stages(settings: RowSettings, sources: Sequence[str], place: str) -> None:
-    """The values that `by` makes sources are not known before the data is."""
+    """Refuse a stage that does not weigh exactly these sources. With `by`, the names are not known until later."""
     for number, stage in enumerate(() if settings.by else settings.stages, 1):
         if unknown := [name for name in stage.weights if name not in sources]:
             hint = suggestion(unknown[0], sources)
@@ -163,9 +169,7 @@ def _count(value: Any) -> Any:
 
 def _plain(key: str, value: Any) -> Any:
     """A value in the form that the schema takes, where people may also write it in another."""
-    if key in ("add_special_tokens", "parse_tokens", "validation_paths", "ignore", "keep") and isinstance(
-        value, str | None
-    ):
+    if key in _LIST_KEYS and isinstance(value, str | None):
         return [value] if value else []
     if key in SIZE_KEYS and value is not None:
         return parse_size(value, key)

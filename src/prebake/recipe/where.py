@@ -94,9 +94,8 @@ class Where:
                 self.names.setdefault(name := self._name(node), node)
                 return Values(None, np.float64(0), True) if self.columns is None else self.columns[name]
             case ast.BoolOp(op, sides):
-                return _boolean(
-                    reduce(np.minimum if isinstance(op, ast.And) else np.maximum, map(self.truth_of, sides))
-                )
+                join = np.minimum if isinstance(op, ast.And) else np.maximum
+                return _boolean(reduce(join, map(self.truth_of, sides)))
             case ast.UnaryOp(ast.Not() | ast.Invert(), side):
                 return _boolean(1 - self.truth_of(side))
             case ast.UnaryOp(ast.USub(), side):

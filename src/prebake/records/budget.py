@@ -16,7 +16,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from prebake.errors import BadRecord, UsageError
-from prebake.recipe.values import format_size
+from prebake.recipe.values import format_limit
 
 SECONDS = 5.0  # of CPU time for one record
 SECONDS_PER_MESSAGE = 0.01  # more for a chat, since many templates compare each message with all the others
@@ -28,7 +28,7 @@ _GROWING = ("center", "indent", "ljust", "rjust", "zfill", "expandtabs", "batch"
 
 
 class _Budget:
-    """What is left to the rendering that is under way."""
+    """The time and the size that the current rendering may still use."""
 
     __slots__ = ("cpu_deadline", "max_size", "next_check", "printable", "room", "seconds")
 
@@ -53,7 +53,7 @@ class _Budget:
 
     def check_size(self, size: int) -> None:
         if size > self.room:
-            raise too_much_text(self.max_size)
+            raise _too_much_text(self.max_size)
 
 
 class _Current(threading.local):
@@ -63,17 +63,15 @@ class _Current(threading.local):
 _current = _Current()
 
 
-def too_much_text(max_size: int) -> BadRecord:
-    size = f"{max_size // 2**20} MiB" if max_size % 2**20 == 0 else format_size(max_size)
-    return BadRecord(
-        f"the template makes more than {size} of this record", "Correct the template, or raise --max-record-size"
-    )
+def _too_much_text(max_size: int) -> BadRecord:
+    cause = f"the template makes more than {format_limit(max_size)} of this record"
+    return BadRecord(cause, "Correct the template, or raise --max-record-size")
 
 
 def check_rendered(text: str, max_size: int) -> str:
     """Return a template's text, unless it is larger than a record may be."""
     if 4 * len(text) > max_size and len(text.encode(errors="surrogatepass")) > max_size:
-        raise too_much_text(max_size)
+        raise _too_much_text(max_size)
     return text
 
 
@@ -107,11 +105,11 @@ def _printed(value: Any) -> Any:
         budget = _current.budget
         budget.printable -= len(value)
         if budget.printable < 0:
-            raise too_much_text(budget.max_size)
+            raise _too_much_text(budget.max_size)
     return value
 
 
-def check_growth(name: str, subject: Any, arguments: Iterable[Any]) -> None:
+def _check_growth(name: str, subject: Any, arguments: Iterable[Any]) -> None:
     """Refuse a filter or a method of this name before it makes a huge text out of small arguments."""
     arguments = list(arguments)
     texts = [argument for argument in arguments if isinstance(argument, str)]
@@ -133,7 +131,7 @@ def _checked_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
         if len(args) > first + 1 or kwargs:
-            check_growth(name, args[first], (*args[first + 1 :], *kwargs.values()))
+            _check_growth(name, args[first], (*args[first + 1 :], *kwargs.values()))
         return function(*args, **kwargs)
 
     return checked
@@ -184,7 +182,7 @@ class BudgetedSandbox(SandboxedEnvironment):
 
     def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (name := getattr(obj, "__name__", "")) in _GROWING:
-            check_growth(name, getattr(obj, "__self__", None), (*args, *kwargs.values()))
+            _check_growth(name, getattr(obj, "__self__", None), (*args, *kwargs.values()))
         return super().call(context, obj, *map(_stored, args), **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:

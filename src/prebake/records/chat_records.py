@@ -9,7 +9,7 @@ from prebake.recipe.schema import Source
 from prebake.records import parts
 from prebake.records.chat.layouts import inside
 from prebake.records.chat.messages import Chat
-from prebake.records.chat.reading import Unread, read_messages
+from prebake.records.chat.reading import read_messages
 from prebake.records.chat.switches import SWITCHES
 from prebake.records.chat.template import ChatTemplate
 from prebake.records.chat.tools import arguments_of
@@ -30,7 +30,7 @@ from prebake.records.values import as_list, excerpt, is_blank, parse_json, strin
 
 _TOOL_NAMES = frozenset(("tools", "functions", "toolconfig"))
 _LOOSE_KEYS = ("id", "timestamp", "time", "at", "model", "index")  # what the names of a message's metadata end in
-_ALL = frozenset((*CHAT_COLUMNS, *LATER_CHAT_COLUMNS))
+_BESIDE_COLUMNS = frozenset((*CHAT_COLUMNS, *LATER_CHAT_COLUMNS))
 
 
 def read_chat(entries: Any, record: Record, system: Any, templates: Templates) -> tuple[Chat, ChatTemplate]:
@@ -38,12 +38,17 @@ def read_chat(entries: Any, record: Record, system: Any, templates: Templates) -
     if not templates.exist:
         raise BadRecord("this is a chat, and the tokenizer has no chat template", "Give one with --chat-template")
     source, unread = templates.source, dict[str, Any]()
-    tools, other_system, documents, train_turns, variables = read_beside(record)
+    tools, other_system, documents, train_turns, variables = _read_beside(record)
     without_tools = bool(source.ignore) and not _TOOL_NAMES.isdisjoint(map(fold, source.ignore))
     has_tools = bool(tools) and tools != "[]" and not without_tools
     template = templates.get(has_tools)
     tools = tools if has_tools else None
-    chat = read_messages(entries, tools, system or other_system, train_turns, template.dialect, _gather(unread))
+
+    def note_unread(key: str, value: Any) -> None:
+        if key not in unread or parts.part_in(key, value):  # a value that bears on training wins
+            unread[key] = value
+
+    chat = read_messages(entries, tools, system or other_system, train_turns, template.dialect, note_unread)
     if without_tools:
         chat = chat._replace(tools=None)
     elif chat.tools and not has_tools:  # they stood on the system message
@@ -66,16 +71,6 @@ def read_chat(entries: Any, record: Record, system: Any, templates: Templates) -
         called = _check_calls(chat)
         notes += [messages.UNDEFINED_TOOL] * (not without_tools and not _are_defined(called, chat))
     return chat._replace(notes=tuple(notes)) if notes else chat, template
-
-
-def _gather(unread: dict[str, Any]) -> Unread:
-    """Keeps one value of each key, and above all one that bears on training."""
-
-    def keep(key: str, value: Any) -> None:
-        if key not in unread or parts.part_in(key, value):
-            unread[key] = value
-
-    return keep
 
 
 def _unread_notes(unread: dict[str, Any], what: str, note: str, chat: Chat, source: Source) -> Iterator[str]:
@@ -111,7 +106,7 @@ def _dropped(name: str, note: str, source: Source) -> list[str]:
 
 
 def _check_calls(chat: Chat) -> set[str]:
-    """The tools that the trained replies call. Broken arguments may only stand in a reply that is switched off."""
+    """The names of the tools that the trained replies call. Raises BadRecord if their arguments are broken."""
     trained = (message for index, message in enumerate(chat.messages) if index not in chat.untrained)
     functions = [call["function"] for message in trained for call in message.get("tool_calls", ())]
     for function in functions:
@@ -131,6 +126,8 @@ def _are_defined(called: set[str], chat: Chat) -> bool:
 
 
 class Beside(NamedTuple):
+    """What the columns beside a record's messages hold for its chat."""
+
     tools: Any = None
     system: Any = None  # under another name than those of `columns.SYSTEM`
     documents: Any = None  # retrieved passages
@@ -141,9 +138,9 @@ class Beside(NamedTuple):
 _NOTHING = Beside()
 
 
-def read_beside(record: Record) -> Beside:
+def _read_beside(record: Record) -> Beside:
     names = spellings(record)
-    if _ALL.isdisjoint(names):
+    if _BESIDE_COLUMNS.isdisjoint(names):
         return _NOTHING
 
     def first(*columns: str) -> Any:

@@ -17,6 +17,7 @@ from prebake.messages import IMAGES_NEED
 from prebake.recipe.schema import Source
 from prebake.records.values import is_blank
 
+Record = dict[str, Any]
 Pairs = tuple[tuple[str, str], ...]
 
 TEXTS = ("text", "content", "contents", "raw_content", "document", "body")
@@ -47,13 +48,12 @@ SIDE_PAIRS: Pairs = (
 PAIR_PROMPTS = ("prompt", "conversations", "messages", *REQUESTS, "input", "context", "contents")
 OF_ONE_SIDE = ("tools", "system", "documents")  # may also stand with the prefix chosen_ or rejected_
 SIDE_COLUMNS = tuple(f"{side}_{name}" for side in ("chosen", "rejected") for name in OF_ONE_SIDE)
-Record = dict[str, Any]
-
 SIDES = frozenset(
     {"rejected", "rejected_response", "response_rejected", "rejected_messages", "preferred_output"}
     | {"non_preferred_output", "chosen", "chosen_response", "response_chosen"}
 )
 PREFERENCES = SIDES | {"kto_tag"}
+
 IMAGE_COLUMNS = ("images", "image", "image_path", "image_url")  # of several that are filled, the first is used
 IMAGE = "\U0010efffimage\U0010efff"  # marks an image's place in the text of a message
 _MEDIA = {
@@ -76,7 +76,7 @@ SYSTEM = ("system", "system_prompt")
 CHAT_COLUMNS = (*SYSTEM, "tools", "functions", "documents")  # what stands beside a chat's messages
 REASONING = ("reasoning", "reasoning_content", "thinking")
 VARIABLES = ("enable_thinking", "reasoning_effort")  # columns that are variables of the chat template
-LATER_CHAT_COLUMNS = (
+LATER_CHAT_COLUMNS = (  # more of those; `Kind.later_columns` says why they are apart
     *("systeminstruction", "system_instruction", "instructions", "toolconfig", "metadata", "train_turns"),
     *("chat_template_kwargs", *VARIABLES),
 )
@@ -193,6 +193,13 @@ def holds_messages(value: Any) -> bool:
     return first.get("type") in _ITEMS or not spellings(first).keys().isdisjoint(("role", "from"))
 
 
+def role_of(message: Any) -> str | None:
+    """A message's role, as one of the values of ROLES. An item of OpenAI's Responses API has none."""
+    if not isinstance(message, dict):
+        return None
+    return ROLES.get(fold(optional(message, "role") or optional(message, "from")))
+
+
 def verdict_of(label: Any) -> bool | None:
     """Whether a label, if it is a verdict, says that its reply is a good one."""
     if not isinstance(label, str | int | float):
@@ -245,10 +252,6 @@ def refuse_unsupported(record: Record, verdicts: bool = False, one_side: bool = 
         )
     for name, key in present.items():
         if name in _MEDIA:
-            why = (
-                "but the source is read as text alone" if _MEDIA[name] == "images" else "which prebake does not support"
-            )
-            raise BadRecord(
-                f'this record comes with {_MEDIA[name]} ("{key}"), {why}',
-                f"{IMAGES_NEED} {way_past(key)}",
-            )
+            media = _MEDIA[name]
+            why = "but the source is read as text alone" if media == "images" else "which prebake does not support"
+            raise BadRecord(f'this record comes with {media} ("{key}"), {why}', f"{IMAGES_NEED} {way_past(key)}")

@@ -75,7 +75,7 @@ class Encoder:
         return self._transform(record) if self._transform else [record]
 
     def _documents(self, usable: list[Any], tally: Tally) -> DocumentBatch:
-        """The documents of what `_sift` has left. The column RECORD and new rejects count places in that list."""
+        """Tokenize what `_sift` has made. The column RECORD and any new rejects hold indices into `usable`."""
         indices = np.arange(len(usable))
         if not usable:
             return DocumentBatch(columns={RECORD: indices})
@@ -95,16 +95,17 @@ class Encoder:
         return documents
 
     def _sift(self, records: Sequence[Record], tally: Tally) -> tuple[list[Any], Ints, Ints]:
-        """What the kind makes of the usable records, with the columns RECORD and RESULT. The others are counted."""
+        """Run the transform and the kind on each record, and count those that are skipped or bad.
+
+        Returns what the kind made, with each item's record (the column RECORD) and number within it (RESULT).
+        """
         if not self._transform and (every := self._whole.all_at_once(records, tally.notes)) is not None:
             return every, np.arange(len(every)), np.zeros(len(every), np.int64)
         usable, indices, numbers = [], [], []
         for index, given in enumerate(records):
             try:  # if one of a transform's results is bad, none of them is used
                 made = self.transformed(given)
-                results = [
-                    (n, one) for n, record in enumerate(made) for one in self._whole.results(record, tally.notes)
-                ]
+                results = [(n, one) for n, new in enumerate(made) for one in self._whole.results(new, tally.notes)]
             except Skip as skip:
                 tally.skips[str(skip)] += 1
             except BadRecord as error:
@@ -145,7 +146,7 @@ class Encoder:
             tally.skips += Counter({messages.EMPTY: len(drafts) - len(filled) - len(result.failures)})
             drafts, documents = [drafts[number] for number in filled], documents.take(filled)
         if any(map(is_not, each("spans", drafts), repeat(None))):
-            documents = replace(documents, mask=self._masker(drafts, documents.tokens, documents.lengths))
+            documents = replace(documents, mask=self._masker(drafts, documents.tokens, documents.offsets))
             if not all(draft.framed for draft in drafts):
                 drafts, documents = self._that_stop(drafts, documents, tally)
         if self._source.images:
@@ -155,7 +156,7 @@ class Encoder:
     def _that_stop(
         self, drafts: list[Draft], documents: DocumentBatch, tally: Tally
     ) -> tuple[list[Draft], DocumentBatch]:
-        """Without the chats that train no added token, and so none that a model could stop at. They are rejected."""
+        """Reject the chats that train no added token, since a model would not learn to stop. Return the rest."""
         marks = np.zeros(self._spec.vocab_size, np.bool_)
         marks[[self._spec.end_id, *(token.id for token in self._spec.added)]] = True
         ended = np.logical_or.reduceat(marks[documents.tokens] & documents.trained, documents.offsets[:-1])
@@ -191,7 +192,7 @@ def _joined(ready: list[ReadyIds], indices: Ints) -> DocumentBatch:
 
 
 def _within_lengths(documents: DocumentBatch, source: Source, tally: Tally) -> DocumentBatch:
-    """Without the documents that are too short or too long. The rest of a group goes with such a one."""
+    """Skip the documents that are too short or too long. Both sides of a pair are skipped together."""
     least, most = source.min_tokens or 0, source.max_tokens or documents.offsets[-1]
     groups = np.arange(len(documents)) if documents.groups is None else documents.groups
     long = np.unique(groups[documents.lengths > most])

@@ -8,6 +8,7 @@ from typing import Any
 
 from prebake.errors import BadRecord, UsageError
 from prebake.records.columns import Record, as_text, fold, quoted_names, required, spellings
+from prebake.records.values import map_strings
 
 Inspect = Callable[[str], str]  # sees, and may replace, each string of the user's data
 
@@ -57,9 +58,9 @@ class Field:
         for name in self._used:
             key = name if name in record else spellings(record).get(fold(name))
             if key is not None:
-                context[name] = _null()(name=name) if record[key] is None else _inspected(record[key], inspect)
+                context[name] = _null()(name=name) if record[key] is None else map_strings(record[key], inspect)
             elif name == "record":
-                context[name] = _inspected(record, inspect)
+                context[name] = map_strings(record, inspect)
         return context
 
 
@@ -80,14 +81,6 @@ def template_failure(template: str, error: Exception, record: Record) -> BadReco
     """The bad record for an error that a template over a record raised."""
     cause = f"{template} failed: {error}; this record has {quoted_names(record)}"
     return BadRecord(cause, "Correct the template or the record")
-
-
-def _inspected(value: Any, inspect: Inspect) -> Any:
-    if isinstance(value, dict):
-        return {key: _inspected(item, inspect) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_inspected(item, inspect) for item in value]
-    return inspect(value) if isinstance(value, str) else value
 
 
 def _null_printed(name: str) -> BadRecord:

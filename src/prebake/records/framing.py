@@ -16,7 +16,7 @@ from prebake.tokenizer.engine import Engine
 
 
 class Framer:
-    """Gives documents their leading and end tokens, and never a second time."""
+    """Puts the leading and end tokens around each document that lacks them."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

@@ -13,8 +13,8 @@ from prebake import files
 from prebake.errors import BadRecord
 from prebake.images import pictures
 from prebake.records import columns
-from prebake.records.columns import IMAGE, Record, holds_messages
-from prebake.records.values import as_list, is_blank
+from prebake.records.columns import IMAGE, Record, holds_messages, role_of
+from prebake.records.values import as_list, is_blank, map_strings
 
 Reference = str | bytes  # a path, an address or base64 text, or the bytes of a file
 
@@ -50,9 +50,7 @@ def without_images(record: Record, column: str) -> tuple[Record, Any]:
 
 
 def _by_placeholder(record: Record, named: dict[str, Any]) -> tuple[Record, list[Any]]:
-    """For images that are listed under their placeholders, as MiniCPM-V has them: <image> for each, and their order."""
-    from prebake.records.values import map_strings
-
+    """MiniCPM-V lists its images by placeholder. Rewrite each placeholder as <image>, and list the images in order."""
     met: list[str] = []
 
     def mark(match: re.Match[str]) -> str:
@@ -60,7 +58,7 @@ def _by_placeholder(record: Record, named: dict[str, Any]) -> tuple[Record, list
         return _TAG
 
     pattern = re.compile("|".join(map(re.escape, named)) or "(?!)")
-    record = map_strings(record, lambda text: pattern.sub(mark, text), keys=False)
+    record = map_strings(record, lambda text: pattern.sub(mark, text))
     return record, [named[name] for name in (*met, *(name for name in named if name not in met))]
 
 
@@ -84,12 +82,10 @@ def mark_images(entries: list[Any], listed: list[Reference], tags_are_text: bool
     Placeholders take the `listed` images in turn. If there is none, the images go before the first question, as in TRL.
     With `tags_are_text`, the text <image> is a placeholder only if nothing else is one.
     """
-    if not tags_are_text or (listed and not _has_images(entries)):
-        marked, places = _marked(entries, _TAG)
-    else:
-        marked, places = _marked(entries, None)
+    tags_count = not tags_are_text or (listed and not _has_images(entries))
+    marked, places = _marked(entries, _TAG if tags_count else None)
     bare = [place for place in places if not isinstance(place, str | bytes)]
-    if listed and not places and (first := next(filter(_is_question, marked), None)):
+    if listed and not places and (first := next((one for one in marked if role_of(one) == "user"), None)):
         _put_first(first, len(listed))
         return marked, listed
     if len(bare) != len(listed) and (bare or len(places) != len(listed)):  # some files name each image in both ways
@@ -116,7 +112,7 @@ def describe(reference: Reference) -> str:
 
 
 def _marked(entries: list[Any], tag: str | None) -> tuple[list[Any], list[Reference | int | None]]:
-    """Copies of the messages, and for each place its image, or its index among the listed ones if it names one."""
+    """Copy the messages with IMAGE at each image's place. Also list each place's image, or its index, or None."""
     places: list[Reference | int | None] = []
 
     def text(value: Any) -> Any:
@@ -155,15 +151,8 @@ def _put_first(message: Record, count: int) -> None:
 
 
 def _content_key(message: Record) -> str:
-    spelled = columns.spellings(message)
-    return next(
-        (spelled[key] for key in columns.CONTENT_KEYS if message.get(spelled.get(key, "")) is not None), "content"
-    )
-
-
-def _is_question(entry: Any) -> bool:
-    role = isinstance(entry, dict) and (columns.optional(entry, "role") or columns.optional(entry, "from"))
-    return columns.ROLES.get(columns.fold(role)) == "user"
+    keys = filter(None, map(columns.spellings(message).get, columns.CONTENT_KEYS))
+    return next((key for key in keys if message[key] is not None), "content")
 
 
 def _has_images(entries: Any) -> bool:

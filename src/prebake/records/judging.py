@@ -15,7 +15,7 @@ Tokenize = Callable[[list[Draft], Ints, Tally], DocumentBatch]
 
 
 def tokenize_sides(judged: list[Judged], records: Ints, tokenize: Tokenize, tally: Tally) -> DocumentBatch:
-    """A document for each side, whose group is its place in `judged`. `records` holds their records' indices."""
+    """A document for each side. Its group is the index of its example in `judged`, whose record is in `records`."""
     width, drafts = len(judged[0].drafts), [draft for one in judged for draft in one.drafts]
     of_sides = Tally(tally.engine, notes=tally.notes)
     sides = tokenize(drafts, np.arange(len(drafts)) // width, of_sides)

@@ -2,12 +2,14 @@
 
 import unicodedata
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from prebake.order.arrays import Ints, run_of
 from prebake.records.kinds.drafts import Draft
 from prebake.tokenizer.engine import Engine
 from prebake.tokenizer.reference import plain_stages
@@ -60,17 +62,14 @@ class Masker:
         kept = step["type"] in ("NFC", "ByteLevel", "Split", "Digits", "Punctuation")
         return kept and not step.get("add_prefix_space") and step.get("behavior") != "Removed"
 
-    def __call__(
-        self, drafts: Sequence[Draft], ids: NDArray[np.uint32], counts: NDArray[np.int64]
-    ) -> NDArray[np.bool_]:
-        offsets = np.concatenate(([0], np.cumsum(counts)))
+    def __call__(self, drafts: Sequence[Draft], ids: NDArray[np.uint32], offsets: Ints) -> NDArray[np.bool_]:
         # Token i holds the bytes from edges[i] up to edges[i + 1]. Narrow numbers take half the time.
         edges = np.zeros(len(ids) + 1, np.int32 if len(ids) * int(self._widths.max(initial=1)) < 2**31 else np.int64)
         edges[1:] = self._widths.take(ids)
         unknown = np.flatnonzero(edges[1:] == _UNKNOWN_WIDTH)
         edges[unknown + 1] = 1
         np.cumsum(edges, dtype=edges.dtype, out=edges)
-        spoiled = set((np.searchsorted(offsets, unknown, "right") - 1).tolist())
+        spoiled = set(run_of(offsets, unknown).tolist())
         bounds = edges[offsets].tolist()
         spans: list[int] = []
         exceptions = []
@@ -98,16 +97,11 @@ class Masker:
         if draft.literal:
             return None
         if not text.isascii():
-            if (self._composes and not unicodedata.is_normalized("NFC", text)) or (
-                self._marks_spaces and _SPACE in text
-            ):
+            is_recomposed = self._composes and not unicodedata.is_normalized("NFC", text)
+            if is_recomposed or (self._marks_spaces and _SPACE in text):
                 return None
-            size = done = 0
-            for number, place in enumerate([*places, len(text)]):
-                size += len(text[done:place].encode(errors="surrogatepass"))
-                done = place
-                places[number : number + 1] = [size]
-            places.pop()
+            pieces = (text[first:last] for first, last in pairwise([0, *places, size]))
+            *places, size = accumulate(len(piece.encode(errors="surrogatepass")) for piece in pieces)
         if stop - start == size:
             return [start + place for place in places]
         if stop - start == size + 1 and self._marks_spaces and not self._holds_added(text):

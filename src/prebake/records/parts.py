@@ -1,4 +1,4 @@
-"""What a column or a key holds, if that bears on training. Ids, scores and other metadata do not."""
+"""Telling whether a column holds something that bears on training, such as replies or images, or only metadata."""
 
 import functools
 import json
@@ -14,6 +14,7 @@ from prebake.images import pictures
 from prebake.records import columns
 from prebake.records.columns import quoted_names, way_past
 from prebake.records.image_layouts import BASE64_STARTS, is_pil
+from prebake.records.values import first_item, from_json
 
 _TAG = re.compile(r"[!-~]*[\w/]", re.ASCII)  # such as an id, a category, an address or "off"
 _IMAGE_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif)(\?\S*)?$", re.IGNORECASE)
@@ -25,15 +26,17 @@ _SHORT_ANSWER = 40  # characters; a shorter answer beside a reply is the final r
 
 
 class Part(NamedTuple):
-    what: str
+    """A sort of content that must not be left out unnoticed, and how to recognise it."""
+
+    what: str  # its name in messages
     way_in: str  # how to use a column that holds it, whose name stands for {0}
     nouns: str  # what the names of such columns end in
-    test: Callable[[Any], bool]  # whether a value under such a name is the real thing
+    test: Callable[[Any], bool]  # whether a value under such a name really is one
 
 
 def said(value: Any) -> Iterator[str]:
     """The texts in a value, without the roles and ids around them."""
-    if isinstance(value := _parsed(value), str):
+    if isinstance(value := from_json(value), str):
         yield from filter(None, [value.strip()])
     elif isinstance(value, dict):
         yield from (text for key, item in value.items() if key not in _NOT_SAID for text in said(item))
@@ -42,7 +45,7 @@ def said(value: Any) -> Iterator[str]:
 
 
 def stands_in(value: Any, texts: list[str]) -> bool:
-    """Whether a value has texts, and these hold them all. A short one must not just be a piece of a word."""
+    """Whether all the texts of a value occur in `texts`. A short one counts only as a whole word."""
     own, whole = list(said(value)), "\0".join(texts)
 
     def is_there(text: str) -> bool:
@@ -54,14 +57,6 @@ def stands_in(value: Any, texts: list[str]) -> bool:
 
 def has_prose(value: Any) -> bool:
     return not all(map(_TAG.fullmatch, said(value)))
-
-
-def _parsed(value: Any) -> Any:
-    """A list or an object that a CSV cell holds as JSON."""
-    if isinstance(value, str) and value.startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
 
 
 def _has_text(value: Any) -> bool:
@@ -104,16 +99,13 @@ def _is_image(value: Any) -> bool:
 
 
 def _is_chat(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    if not isinstance(first, dict):
+    if not isinstance(first := first_item(value), dict):
         return False
-    role = columns.optional(first, "role") or columns.optional(first, "from")
-    return (columns.fold(role) in columns.ROLES and _has_text(first)) or first.keys() >= {"user", "assistant"}
+    return bool(columns.role_of(first) and _has_text(first)) or first.keys() >= {"user", "assistant"}
 
 
 def _is_tool(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    if not isinstance(first, dict):
+    if not isinstance(first := first_item(value), dict):
         return False
     schema = not first.keys().isdisjoint(("parameters", "input_schema", "arguments"))
     return isinstance(first.get("function"), dict) or (schema and "name" in first)
@@ -244,7 +236,7 @@ def part_in(name: Any, value: Any, by_shape: bool = True) -> Part | None:
     """What a value holds, going by its name and, with `by_shape`, also by its form alone."""
     if value is None or (type(value) in (int, float, bool) and not parts_named(name)):
         return None
-    value = _parsed(value)
+    value = from_json(value)
     for part in parts_named(name):
         if part.test(value):
             return part
@@ -255,7 +247,7 @@ def part_in(name: Any, value: Any, by_shape: bool = True) -> Part | None:
     for part, test in ((MESSAGES, _is_chat), (TOOLS, _is_tool), (PASSAGE, _are_passages), (IMAGES, _is_image)):
         if test(value):
             return part
-    inner = value[0] if isinstance(value, list) and value else value
+    inner = first_item(value)
     held = (part_in(key, item) for key, item in inner.items()) if isinstance(inner, dict) else ()
     return next((part for part in held if part and part.what not in (VERDICT.what, WEIGHT.what, PROMPT.what)), None)
 

@@ -25,7 +25,7 @@ from prebake.records.kinds.base import Candidate
 from prebake.records.kinds.chat import chat_columns
 from prebake.records.kinds.preference import unused_side
 from prebake.records.parts import matters_to_text
-from prebake.records.templates import Templates
+from prebake.records.templates import Templates, template_text
 from prebake.records.transform.code import TransformCode
 from prebake.records.values import is_blank
 from prebake.records.whole import checks_unused
@@ -84,7 +84,7 @@ def recognise(
         templates.get()
     elif found.kind == "completion" and source.response_marker:
         raise UsageError("A prompt and a completion need no response_marker: the completion is what is trained.")
-    for warning in setting_warnings(source, found, spec, chats):
+    for warning in _doubts(source, found, spec, chats):
         warn(warning)
     return found
 
@@ -126,7 +126,7 @@ def _apart_from_images(
 def transformed(
     source: Source, sample: Iterable[Record], spec: TokenizerSpec, code: TransformCode | None
 ) -> Iterator[Record]:
-    """What the source's transform and `ignore` leave of these records. It raises only if it fails on them all."""
+    """The records as the source's transform and `ignore` leave them. Raises only if the transform fails on all."""
     if code is None:
         yield from (columns.without(record, source.ignore) for record in sample)
         return
@@ -187,9 +187,7 @@ def _fit(source: Source, kinds: list[KindName], record: Record) -> Source:
     judging = Candidate(record, names, source, kinds)
     for name in (name for name in kinds if name in JUDGED_KINDS):
         if settings := KINDS[name].find(judging):
-            found = replace(source, kind=name, **settings)
-            _check_columns(found, source, record)
-            return found
+            return _checked(replace(source, kind=name, **settings), source, record)
     if fine_tuning := [name for name in kinds if name not in JUDGED_KINDS]:
         kinds, source = fine_tuning, replace(source, rejected=source.rejected or unused_side(judging))
     if not source.text:
@@ -200,11 +198,9 @@ def _fit(source: Source, kinds: list[KindName], record: Record) -> Source:
     attempts = [*((kind, kind.find) for kind in KINDS.values()), *((kind, kind.guess) for kind in GUESSING_ORDER)]
     for kind, attempt in attempts:
         if kind.name in kinds and (settings := attempt(candidate)):
-            found = replace(source, kind=kind.name, **settings)
             if kind.name == "text" and len(kinds) > 2 and _has_a_role(record):
                 raise _single_message()
-            _check_columns(found, source, record)
-            return found
+            return _checked(replace(source, kind=kind.name, **settings), source, record)
     raise _unrecognised(record, kinds)
 
 
@@ -217,9 +213,7 @@ def _unrecognised(record: Record, kinds: list[KindName]) -> BadRecord:
         way_out += "; for token ids, --input-ids"
     elif nested and not chat_columns(record):
         way_out += _how_to_flatten(record, max(nested, key=lambda key: len(record[key])))
-    wanted = (
-        "the kind of data" if len(kinds) > 1 else f"which columns hold the {' and '.join(KINDS[kinds[0]].settings)}"
-    )
+    wanted = "the kind of data" if kinds[1:] else f"which columns hold the {' and '.join(KINDS[kinds[0]].settings)}"
     return BadRecord(f"cannot tell {wanted}; this record has {quoted_names(record)}", way_out)
 
 
@@ -246,25 +240,24 @@ def _how_to_flatten(record: Record, key: str) -> str:
     return advice
 
 
-def _check_columns(found: Source, given: Source, record: Record) -> None:
-    for name in kind_of(found).settings:
-        if (setting := getattr(given, name)) and not is_template(setting):
+def _checked(found: Source, given: Source, record: Record) -> Source:
+    """Return `found`, unless the record lacks a column that the user named, or has one that its kind refuses."""
+    for name, setting in kind_of(found).named_in(given).items():
+        if not is_template(setting):
             columns.required(record, setting, name)
     if is_fine_tuning(found) and found.kind not in JUDGED_KINDS:
         columns.refuse_unsupported(record, verdicts=True, one_side=bool(found.rejected))
+    return found
 
 
 def describe(source: Source) -> str:
     """What a recognised source holds, in words for its user."""
     kind = kind_of(source)
-    named = {name: getattr(source, name) or "" for name in kind.settings}
+    shown = {
+        name: "a template" if is_template(given) else f'"{given}"' for name, given in kind.named_in(source).items()
+    }
     images = f', with images in "{source.images}"' if source.images else ""
-    return (
-        kind.description_of(source).format_map(
-            {n: "a template" if is_template(s) else f'"{s}"' for n, s in named.items()}
-        )
-        + images
-    )
+    return kind.description_of(source).format_map(dict.fromkeys(kind.settings, '""') | shown) + images
 
 
 def needed_columns(source: Source) -> frozenset[str] | None:
@@ -272,59 +265,47 @@ def needed_columns(source: Source) -> frozenset[str] | None:
     if source.transform or not (source.kind or (source.text and not source.response_marker)):
         return None
     kind = kind_of(source)
-    named = [setting for name in kind.settings if (setting := getattr(source, name))]
+    named = list(kind.named_in(source).values())
     if any(map(is_template, named)):
         return None
     named += [source.images] if source.images else []
     watched = () if kind.name == "text" else columns.UNSUPPORTED
+    ignored = set(map(fold, source.ignore))
 
     def unused(name: str) -> bool:
         """Whether a column must be seen in order to tell that it may be left out."""
         is_corpus = kind.name in ("text", "rendered")
         return checks_unused(source) and fold(name) not in ignored and (not is_corpus or matters_to_text(name))
 
-    ignored = set(map(fold, source.ignore))
-    return Columns(
-        {*named, *(name.strip() for name in named), *kind.other_columns, *watched}, kind.later_columns, unused
-    )
+    return Columns({*named, *map(str.strip, named), *kind.other_columns, *watched}, kind.later_columns, unused)
 
 
 def is_fine_tuning(source: Source) -> bool:
     return kind_of(source).is_fine_tuning(source)
 
 
-def setting_warnings(given: Source, found: Source, spec: TokenizerSpec, chats: bool) -> list[str]:
-    """The warnings about a source as it was `given` and as it was `found`. `chats` says if it uses a chat template."""
-    warnings = list(_unread_escapes(given))
-    if chats:
-        warnings += _unread_arguments(given, spec)
-    elif found.kind == "completion" and given.chat_template and not given.kind:
-        warnings.append(
-            "prompts and completions are joined as written, without the chat_template. "
-            "To make chats of them pass --kind alpaca; to confirm it, --kind completion."
-        )
-    if not chats and found.kind != "tokens":
-        warnings += _start_token_in_dispute(spec)
-    return warnings
-
-
-def _unread_escapes(source: Source) -> Iterator[str]:
+def _doubts(given: Source, found: Source, spec: TokenizerSpec, chats: bool) -> Iterator[str]:
+    """Warnings about settings that work, but probably not as meant. `chats` says if a chat template is used."""
     for name in (*TEXT_KEYS, *MARKER_KEYS):
-        literal = re.sub(r"\{\{.*?\}\}|\{%.*?%\}", "", getattr(source, name) or "")
+        literal = re.sub(r"\{\{.*?\}\}|\{%.*?%\}", "", getattr(given, name) or "")
         if "\\n" in literal and "\n" not in literal:
             yield (
                 f"{name} holds a backslash and an n, which stay as they are. "
                 """For a line break write $'...\\n' in bash, or "...\\n" in YAML."""
             )
-
-
-def _unread_arguments(source: Source, spec: TokenizerSpec) -> Iterator[str]:
-    own = source.chat_template or ""
-    words = set(re.findall(r"\w+", own if is_template(own) else " ".join(spec.templates.values())))
-    if "strftime_now" in words:
-        words.add("date")
-    if unread := [name for name in source.template_args if name not in words]:
-        yield f"the chat template does not read {quoted_names(unread)} of template_args. Check the spelling."
+    if chats:
+        words = set(re.findall(r"\w+", template_text(given, spec)))
+        if "strftime_now" in words:
+            words.add("date")
+        if unread := [name for name in given.template_args if name not in words]:
+            yield f"the chat template does not read {quoted_names(unread)} of template_args. Check the spelling."
+    elif found.kind != "tokens":
+        if found.kind == "completion" and given.chat_template and not given.kind:
+            yield (
+                "prompts and completions are joined as written, without the chat_template. "
+                "To make chats of them pass --kind alpaca; to confirm it, --kind completion."
+            )
+        yield from _start_token_in_dispute(spec)
 
 
 def _start_token_in_dispute(spec: TokenizerSpec) -> Iterator[str]:

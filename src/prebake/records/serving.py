@@ -15,6 +15,7 @@ from prebake.tokenizer.finding import MAIN, NAMED_TEMPLATES, TokenizerFiles
 from prebake.tokenizer.processor_config import GIVEN, IMAGE_PROCESSOR, TEMPLATE
 from prebake.tokenizer.spec import TokenizerSpec, load_tokenizer
 
+_NOT_IN_NAMES = re.compile(r"[^\w-]")
 _KEPT = ("model_max_length", "padding_side", "processor_class")  # of a tokenizer_config.json that is replaced
 
 
@@ -36,12 +37,14 @@ class ServedTokenizer(NamedTuple):
         files.write(files.join(folder, MAIN), [self.spec.files[MAIN]])
         _write_settings(folder, "tokenizer_config.json", config)
         for name, text in self.templates.items():
-            path = "chat_template.jinja" if name == "default" else f"{NAMED_TEMPLATES}/{_file_name(name)}.jinja"
+            path = (
+                "chat_template.jinja"
+                if name == "default"
+                else f"{NAMED_TEMPLATES}/{_NOT_IN_NAMES.sub('_', name)}.jinja"
+            )
             files.write(files.join(folder, path), [text.encode()])
         if self.spec.processor:
-            settings = {
-                key: value for key, value in json.loads(self.spec.processor).items() if key not in (GIVEN, TEMPLATE)
-            }
+            settings = {k: v for k, v in json.loads(self.spec.processor).items() if k not in (GIVEN, TEMPLATE)}
             _write_settings(folder, PROCESSOR, _read_settings(folder, PROCESSOR) | settings)
             _write_settings(folder, IMAGE_PROCESSOR, settings["image_processor"])
         self.save_stop_ids(folder)
@@ -125,10 +128,6 @@ def _ends_of_replies(template: str, use: TemplateUse, spec: TokenizerSpec) -> It
         last = next((token for token in longest_first if ending.endswith(token.content)), None)
         if last and (last.special or ending in endings):  # after a plain </tool_call> another call may come
             yield last.id
-
-
-def _file_name(name: str) -> str:
-    return re.sub(r"[^\w-]", "_", name)
 
 
 def _read_settings(folder: str, name: str) -> dict[str, Any]:

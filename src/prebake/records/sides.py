@@ -1,6 +1,5 @@
 """Where the prompt of preference data ends and its replies begin, whichever way a record lays them out."""
 
-import json
 import math
 import os
 import re
@@ -8,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from prebake.errors import BadRecord
-from prebake.records.columns import CONTENT_KEYS, RANKINGS, ROLES, fold, holds_messages, optional, verdict_of
-from prebake.records.values import as_list, is_blank
+from prebake.records.columns import CONTENT_KEYS, RANKINGS, ROLES, fold, holds_messages, optional, role_of, verdict_of
+from prebake.records.values import as_list, from_json, is_blank
 
 Messages = list[Any]
 
@@ -27,16 +26,14 @@ def as_messages(value: Any) -> Messages | None:
 
 def _as_object(value: Any) -> Any:
     """A message, or an object with messages, that is written as JSON text. Any other JSON is a reply like any text."""
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        with suppress(ValueError, RecursionError):
-            parsed = json.loads(value)
-            if holds_messages(parsed.get("messages")) or (role_of(parsed) and _content(parsed) is not None):
-                return parsed
-    return value
+    if (found := from_json(value, "{")) is value:
+        return value
+    is_message = role_of(found) and _content(found) is not None
+    return found if is_message or holds_messages(found.get("messages")) else value
 
 
 def ranked(name: str, value: Any) -> list[tuple[float, Any]] | None:
-    """The replies in a column that ranks them, each after its worth. None for any other column."""
+    """The score and the reply of each entry in a column of ranked replies. None for any other column."""
     name, entries, before = fold(name), as_list(value), None
     if entries and role_of(entries[-1]) == "assistant":  # the last message may hold the candidates for its place
         *before, last = entries
@@ -65,16 +62,14 @@ def beside_messages(prompt: Any) -> dict[str, Any]:
     return {key: value for key, value in prompt.items() if key != "messages"} if holds_them else {}
 
 
-def role_of(message: Any) -> str | None:
-    """The role in prebake's own words. An item of OpenAI's Responses API has none."""
-    if not isinstance(message, dict):
-        return None
-    return ROLES.get(fold(optional(message, "role") or optional(message, "from")))
-
-
 def is_whole_chat(side: Messages) -> bool:
     """Whether a side begins with a prompt of its own, rather than with the reply."""
     return role_of(side[0]) in ("system", "developer", "user")
+
+
+def untrained(messages: Messages) -> Messages:
+    """The messages of a prompt, with the replies among them switched off."""
+    return [{**message, "weight": 0} if isinstance(message, dict) else message for message in messages]
 
 
 def is_empty(value: Any) -> bool:
@@ -133,7 +128,7 @@ def _after(prompt: Messages, side: Messages) -> Messages:
 
 
 def _gist(chat: Messages) -> list[Any]:
-    """What makes messages the same, whichever tool's keys they have."""
+    """Each message's role and its text without whitespace, so that chats compare equal across layouts."""
 
     def text(content: Any) -> Any:
         parts = content if isinstance(content, list) else [content]

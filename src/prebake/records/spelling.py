@@ -6,16 +6,14 @@ All of them are disguised first, and so would stay text. Those that stand where 
 import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from prebake.errors import BadRecord
 from prebake.recipe.schema import Source
-from prebake.records.templates import template_tokens
+from prebake.records.chat.messages import Chat
+from prebake.records.templates import template_text
 from prebake.tokenizer.spec import TokenizerSpec
-from prebake.tokenizer.specials import Specials
-
-if TYPE_CHECKING:
-    from prebake.records.chat.messages import Message
+from prebake.tokenizer.specials import Specials, written_by
 
 # Tags are known by their names, as in <think>, [/THINK], <|END_THINKING|>, <tool_call> and <|python_tag|>.
 _REASONING = re.compile("think|thought|reason", re.IGNORECASE)
@@ -48,7 +46,7 @@ class Spelling:
 
     def __init__(self, source: Source, spec: TokenizerSpec) -> None:
         special = {token.content for token in spec.added if token.special}
-        control = special | template_tokens(source, spec)
+        control = special | written_by(template_text(source, spec), spec)
         self.watched, self.special = Specials(spec, control), Specials(spec, special)
         self.specials = Specials(spec, control - set(source.parse_tokens))
         self._ends = {spec.end_token, *spec.stop, *filter(_END_OF_TEXT.search, special)}
@@ -58,7 +56,7 @@ class Spelling:
         self._unknown = {token.content for token in spec.added if token.id == spec.unknown_id} - self._ends
 
     def in_text(self, text: str, replies: Sequence[tuple[int, int]] | None) -> str:
-        """A protected text that no chat template lays out, with the tokens restored that count. Raises BadRecord."""
+        """Restore the tokens that count in a disguised text that is no chat. Raises BadRecord if that is unclear."""
         found = self._found(text)
         if not found:
             return text
@@ -74,8 +72,10 @@ class Spelling:
         tags = [tag for start, end in replies or [(0, len(text))] for tag in _reasoning(text, inner, start, end)]
         return _restored(text, [*leading, *tags, *trailing])
 
-    def in_chat(self, messages: list["Message"]) -> list["Message"]:
-        """Protected messages with the tags restored of reasoning, and of tool calls that are written out as text."""
+    def in_chat(self, chat: Chat) -> Chat:
+        """A chat with its spellings disguised, except the tags of reasoning and of tool calls written out as text."""
+        chat = chat.with_strings(self.specials.protect)
+        messages = chat.messages
         found = [self._found(message["content"]) for message in messages]
         tags: list[list[Spelled]] = [[] for _ in messages]
         calling = written_out = False
@@ -91,10 +91,8 @@ class Spelling:
         for message, spelled, own in zip(messages, found, tags, strict=True):
             if written_out and message["role"] == "system":  # it tells the model how to write them
                 own += _named(_CALL, spelled) + _named(_RESULT, spelled)
-        return [
-            one | {"content": _restored(one["content"], own)} if own else one
-            for one, own in zip(messages, tags, strict=True)
-        ]
+            message["content"] = _restored(message["content"], own)
+        return chat
 
     def _found(self, text: str) -> list[Spelled]:
         return list(map(Spelled._make, self.specials.protected_in(text)))
@@ -109,11 +107,9 @@ class Spelling:
     def _refuse_dividers(self, text: str, inner: list[Spelled]) -> None:
         if any(one.token not in self._frame | self._unknown and not _REASONING.search(one.token) for one in inner):
             return  # it quotes a chat
-        bare = [
-            one for one in inner if one.token in self._ends and text[one.start - 1 : one.start] not in ("`", '"', "'")
-        ]
-        dividers = bare if len(bare) >= _MANY else []
-        if dividers := dividers or [one for one in inner if one.token in self._ends and not one.is_mentioned(text)]:
+        ends = [one for one in inner if one.token in self._ends]
+        bare = [one for one in ends if text[one.start - 1 : one.start] not in ("`", '"', "'")]
+        if dividers := bare if len(bare) >= _MANY else [one for one in ends if not one.is_mentioned(text)]:
             raise BadRecord(
                 f"the text holds the end token {dividers[0].token} in its midst, where it may divide documents",
                 "If it does, pass --special-tokens parse. If it is only text, pass --special-tokens text",

@@ -29,9 +29,8 @@ def settle_template(source: Source) -> Source:
     given = source.chat_template
     if not given or is_template(given) or (re.fullmatch(r"[\w-]+", given) and not os.path.isfile(given)):
         return source
-    if os.path.isdir(given) or (
-        _HUB_NAME.fullmatch(given) and not given.endswith(_FILE_ENDINGS) and not os.path.exists(given)
-    ):
+    on_hub = _HUB_NAME.fullmatch(given) and not given.endswith(_FILE_ENDINGS) and not os.path.exists(given)
+    if on_hub or os.path.isdir(given):
         return msgspec.structs.replace(source, chat_template=_template_of_model(given))
     try:
         text = files.read(files.absolute(given)).decode("utf-8-sig")
@@ -56,17 +55,17 @@ def _template_of_model(name: str) -> str:
     return templates["default"]
 
 
-def template_tokens(source: Source, spec: TokenizerSpec) -> set[str]:
-    """The added tokens that a source's chat templates write."""
+def template_text(source: Source, spec: TokenizerSpec) -> str:
+    """The text of all the chat templates that a source may use, to search in."""
     own = source.chat_template or ""
-    return written_by(own if is_template(own) else "\n".join(spec.templates.values()), spec)
+    return own if is_template(own) else "\n".join(spec.templates.values())
 
 
 def with_added_tokens(source: Source, added: Sequence[str], spec: TokenizerSpec) -> Source:
     """The source, whose data may spell the tokens that the recipe adds, unless they are its template's."""
     if not added or source.prepared:
         return source
-    written = template_tokens(source, spec)
+    written = written_by(template_text(source, spec), spec)
     tokens = dict.fromkeys((*source.parse_tokens, *(token for token in added if token not in written)))
     return msgspec.structs.replace(source, parse_tokens=tuple(tokens))
 
@@ -104,9 +103,21 @@ class Templates:
         return {name: value for name, value in variables.items() if name in read}
 
     def _text(self, tools: bool) -> str:
-        named = "tool_use" if tools and "tool_use" in self._spec.templates else "default"
-        choice = self.source.chat_template or named
-        return choice if is_template(choice) else self._named(choice)
+        spec = self._spec
+        choice = self.source.chat_template or ("tool_use" if tools and "tool_use" in spec.templates else "default")
+        if is_template(choice):
+            return choice
+        if choice in spec.templates:
+            return spec.templates[choice]
+        if spec.templates:
+            raise UsageError(
+                f'The tokenizer {spec.name} has no chat template named "{choice}", and no file has that name.\n'
+                f"Give --chat-template a Jinja file, or one of: {', '.join(sorted(spec.templates))}."
+            )
+        raise UsageError(
+            f"Chats need a chat template, and the tokenizer {spec.name} has none.\n"
+            "Use the tokenizer of an instruction-tuned model, or give a Jinja file with --chat-template."
+        )
 
     def _compile(self, text: str, switches: tuple[tuple[str, str, Any], ...]) -> "ChatTemplate":
         from prebake.records.chat.template import ChatTemplate
@@ -126,9 +137,8 @@ class Templates:
             needs_reasoning="reasoning" not in map(fold, source.ignore),
             as_written=self._as_written,
         )
-        if not self._as_written and (
-            lacking := lacking_tokens(template.dialect, template.endings, [*added, *spec.stop])
-        ):
+        known = [*added, *spec.stop]
+        if not self._as_written and (lacking := lacking_tokens(template.dialect, template.endings, known)):
             raise UsageError(
                 f"The chat template ends a reply with {template.endings[0]}, which is no token of {spec.name}, so a "
                 "model would not learn to stop.\n"
@@ -136,20 +146,6 @@ class Templates:
                 "model's embeddings."
             )
         return template
-
-    def _named(self, name: str) -> str:
-        spec = self._spec
-        if name in spec.templates:
-            return spec.templates[name]
-        if spec.templates:
-            raise UsageError(
-                f'The tokenizer {spec.name} has no chat template named "{name}", and no file has that name.\n'
-                f"Give --chat-template a Jinja file, or one of: {', '.join(sorted(spec.templates))}."
-            )
-        raise UsageError(
-            f"Chats need a chat template, and the tokenizer {spec.name} has none.\n"
-            "Use the tokenizer of an instruction-tuned model, or give a Jinja file with --chat-template."
-        )
 
 
 def _is_switch(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from prebake.errors import BadRecord, printable
@@ -13,7 +14,7 @@ _shared: dict[int, tuple[Any, dict[Hashable, Any]]] = {}  # by id; it holds each
 
 
 def share(values: Iterable[Any]) -> None:
-    """Note values that many chats hold and none changes, so that `remembered` remembers what is made of them."""
+    """Register values that many chats hold and none changes, such as a list of tools, for `remembered`."""
     if len(_shared) > _MOST_SHARED:
         _shared.clear()
     for value in values:
@@ -21,7 +22,7 @@ def share(values: Iterable[Any]) -> None:
 
 
 def remembered(make: Callable[..., T], value: Any, *arguments: Hashable) -> T:
-    """`make(value, *arguments)`, which for a shared value is worked out only the first time."""
+    """Return `make(value, *arguments)`. The result is cached if the value has been registered with `share`."""
     if (entry := _shared.get(id(value))) is None:
         return make(value, *arguments)
     if (key := (make, *arguments)) not in entry[1]:
@@ -34,16 +35,26 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | tuple) and not value)
 
 
+def from_json(value: Any, openers: str | tuple[str, ...] = ("[", "{")) -> Any:
+    """The list or the object that a text holds as JSON, as a CSV cell may. Any other value comes back as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(openers):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
 def as_list(value: Any) -> list[Any] | None:
     """A list, also one that a CSV cell holds as JSON or that a transform gave as an array."""
     if isinstance(value, str):
-        try:
-            value = json.loads(value) if value.lstrip().startswith("[") else None
-        except (ValueError, RecursionError):
-            return None
+        value = from_json(value, "[")
     elif hasattr(value, "tolist"):
         value = value.tolist()
     return value if isinstance(value, list) else list(value) if isinstance(value, tuple) else None
+
+
+def first_item(value: Any) -> Any:
+    """The first item of a list, or else the value itself."""
+    return value[0] if isinstance(value, list) and value else value
 
 
 def excerpt(value: Any) -> str:
@@ -90,14 +101,12 @@ def _gather_strings(values: Iterable[Any], strings: list[str]) -> None:
             _gather_strings(value, strings)
 
 
-def map_strings(value: Any, change: Callable[[str], str], keys: bool) -> Any:
+def map_strings(value: Any, change: Callable[[str], str], keys: bool = False) -> Any:
+    """A copy of a value with each of its strings changed. With `keys`, those of its objects are changed too."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
-        return {
-            map_strings(key, change, keys) if keys else key: map_strings(item, change, keys)
-            for key, item in value.items()
-        }
+        return {map_strings(k, change) if keys else k: map_strings(item, change, keys) for k, item in value.items()}
     if isinstance(value, list):
         return [map_strings(item, change, keys) for item in value]
     return value

@@ -27,7 +27,7 @@ _ABOUT_A_TEXT = ("title", "headline", "subject", "name", "author", "source", "ca
 
 
 class WholeRecords:
-    """Stands before a kind, and looks at what that leaves of each record."""
+    """Wraps a kind, and refuses a record if the kind would leave out a column that bears on training."""
 
     def __init__(self, kind: Kind[Any]) -> None:
         self._kind = kind
@@ -35,7 +35,7 @@ class WholeRecords:
         self._checks = checks_unused(source)
         self._is_example = source.kind != "tokens" and kind.is_fine_tuning(source) and not follows_fms(source)
         self._by_shape = source.kind not in ("text", "rendered")  # a corpus is too large for that, and too varied
-        settings = [setting for name in kind.settings if (setting := getattr(source, name))]
+        settings = kind.named_in(source).values()
         in_templates = (word for one in settings if is_template(one) for word in re.findall(r"\w+", one))
         self._read = frozenset(map(fold, (*settings, *in_templates)))
         others = (source.images, source.rejected, source.id, source.validation_by, *source.keep, *source.ignore)
@@ -124,7 +124,7 @@ class WholeRecords:
         return {token.content for token in self._kind.spec.added}
 
     def _text_elsewhere(self, record: Record, skip: str) -> str | None:
-        """The column that seems to hold what an empty record lacks."""
+        """For a record whose text or completion is empty, the column that seems to hold it instead."""
         for name in self._others(record):
             part, value = parts.part_in(name, record[name]), record[name]
             if part and part.what in (parts.MESSAGES.what, parts.REPLIES.what):

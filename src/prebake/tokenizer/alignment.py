@@ -16,16 +16,14 @@ import msgspec
 import numpy as np
 
 from prebake.errors import DataError
-from prebake.tokenizer.library import Normalizer
-from prebake.tokenizer.spec import steps
+from prebake.tokenizer.library import normalizer
+from prebake.tokenizer.spec import BYTE_PIECES, steps
 
 _GAP = b"\xff"  # stands for whitespace that is in no token; UTF-8 never holds this byte
 _DROP_WHITESPACE = ("Whitespace", "WhitespaceSplit", "BertPreTokenizer")
 _WHITESPACE = r"[^\S\x1c-\x1f]"  # Python alone counts those four separators as whitespace
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-# A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from 256 on.
-_BYTE_OF = {byte: byte for byte in _PRINTABLE} | dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 256))
+_BYTE_OF = {ord(piece): byte for byte, piece in enumerate(BYTE_PIECES)}
 
 SeenBytes = tuple[bytes, int, int]  # bytes as the model sees them, and the range of characters that they came from
 
@@ -48,7 +46,7 @@ class Aligner:
 
         # Steps that act on the ends of a text would act on every character here.
         within = [step for step in normalizing if step["type"] not in ("Prepend", "Strip")]
-        self._normalize = Normalizer({"type": "Sequence", "normalizers": within}) if within else str
+        self._normalize = normalizer({"type": "Sequence", "normalizers": within}) if within else str
         self._strips = any(step["type"] == "Strip" and step["strip_left"] for step in normalizing)
         self._prefix = b"".join(self._seen(step["prepend"]) for step in normalizing if step["type"] == "Prepend")
         self._replaced = _replaced_together(within)
@@ -78,7 +76,7 @@ class Aligner:
         return ranges
 
     def _unknown_run(self, seen: bytes, at: int, following: int | None) -> bytes:
-        """The most bytes from here on that make no token after the unknown one."""
+        """The bytes from `at` on that one unknown token stands for."""
 
         def goes_beyond(size: int) -> bool:
             ids = self._encode(seen[at : at + size].replace(_GAP, b" ").decode(errors="ignore"))

@@ -34,12 +34,12 @@ _PROBES = (
     "👩‍🚀🙂 \u00a0\u2003\u2028\u200b\ufeff\ufffd▁ \x00 end",
     "a" * 300,
 )
+
 MAX_WORD = 8 * 2**20  # bytes; an engine takes about 60 bytes of memory for each byte of a word
 TOO_LONG = (
     f"it holds a word larger than {MAX_WORD // 2**20} MiB (a run of letters, digits, whitespace or signs); "
     "divide it with line breaks"
 )
-
 _RUN = re.compile(r"[^\W\d_]+|\d+|\s+|[^\w\s]+|_+")
 _STRIDE = 2**16
 
@@ -218,7 +218,7 @@ def _batches(lengths: NDArray[np.int64], alone: frozenset[int]) -> Iterator[tupl
 
 
 def has_overlong_word(text: str) -> bool:
-    """Whether a text holds a word above the limit. Such a word covers many strides, so only those are looked at."""
+    """Whether a text holds a word above the limit. Such a word is long, so only every 65,536th place is looked at."""
     if len(text) <= MAX_WORD // 4:
         return False
     stop = 0

@@ -23,12 +23,11 @@ from numpy.typing import NDArray
 from prebake.order.arrays import offsets_of, run_of
 from prebake.tokenizer.library import Flat
 from prebake.tokenizer.reference import Reference, plain_stages
-from prebake.tokenizer.spec import AddedToken, TokenizerSpec, steps
+from prebake.tokenizer.spec import BYTE_PIECES, AddedToken, TokenizerSpec, steps
 from prebake.tokenizer.specials import any_of
 
-_PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = "".join(map(chr, [*_PRINTED, *range(256, 512 - len(_PRINTED))]))  # as a byte-level vocabulary writes them
 _ISOLATING = (("Isolated", False), ("Removed", True))  # a Split's `behavior` and `invert`
+
 # gigatoken's cache of words has no bound, so it is loaded anew once the process has grown by so many bytes.
 CACHE = 224 * 2**20
 # The same if one batch adds so many. Its table has then doubled to 128 MiB, and would soon take three times as much.
@@ -51,6 +50,8 @@ _NEWER = re.compile(
 
 
 class Setup(NamedTuple):
+    """A tokenizer.json as gigatoken needs it, and what the caller must do for the rest."""
+
     json: bytes
     has_stand_ins: bool
     byte_level: bool  # else it is of SentencePiece's sort, which needs no tables of Unicode
@@ -77,12 +78,12 @@ def set_up(spec: TokenizerSpec) -> Setup:
         _require(all(step["type"] == "NFC" for step in normalizing))
         stages["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [*splits, last]} if splits else last
         # No text gives such a piece, but gigatoken would take it for the one that stands for the same bytes.
-        if (foreign := re.compile(f"[^{re.escape(_BYTES)}]")).search("".join(vocab)):
+        if (foreign := re.compile(f"[^{re.escape(BYTE_PIECES)}]")).search("".join(vocab)):
             model["vocab"] = vocab = {piece: number for piece, number in vocab.items() if not foreign.search(piece)}
     else:
         _require(not model.get("ignore_merges"))
         _require(all(step["type"] == "Prepend" or "String" in step.get("pattern", ()) for step in normalizing))
-    needed = _BYTES if byte_level else [f"<0x{byte:02X}>" for byte in range(256)]
+    needed = BYTE_PIECES if byte_level else [f"<0x{byte:02X}>" for byte in range(256)]
     if lacking := [piece for piece in needed if piece not in vocab]:
         model["vocab"] = vocab | {piece: spec.vocab_size + number for number, piece in enumerate(lacking)}
     doubtful = set(_found_otherwise(spec.added, byte_level))
@@ -95,11 +96,9 @@ def set_up(spec: TokenizerSpec) -> Setup:
         added += [{"id": vocab[digit], "content": digit} for digit in string.digits if digit not in taken]
     late = [token.content for token in spec.added if token.normalized and byte_level and normalizing]
     _require(all(unicodedata.is_normalized("NFC", token) for token in late))
-    text, has_stand_ins = msgspec.json.encode(stages), bool(lacking or doubtful)
+    text, stand_ins = msgspec.json.encode(stages), bool(lacking or doubtful)
     spanning = any(t.single_word or re.search(r"\w ", t.content + " " * t.rstrip) for t in spec.added)
-    return Setup(
-        text, has_stand_ins, byte_level, digits, bool(late), _dividers(spec.added), byte_level and not spanning
-    )
+    return Setup(text, stand_ins, byte_level, digits, bool(late), _dividers(spec.added), byte_level and not spanning)
 
 
 def _dividers(added: Sequence[AddedToken]) -> list[str]:
@@ -122,7 +121,7 @@ def _isolates_matches(step: dict[str, Any]) -> bool:
 
 
 def _found_otherwise(added: Sequence[AddedToken], byte_level: bool) -> Iterator[str]:
-    """The added tokens near which gigatoken may split a text otherwise than the reference."""
+    """The added tokens near which gigatoken may split a text differently from the reference."""
     yield from (token.content for token in added if token.single_word)
     if any(token.content != token.content.strip() or "▁" in token.content for token in added):
         yield from (token.content for token in added if token.lstrip or token.rstrip)
@@ -175,7 +174,7 @@ class Fast:
         return _joined(parts) if doubtful else (ids, counts)
 
     def pieces(self, text: str) -> Iterator[str]:
-        """Parts whose ids make up the text's. The reference takes over 100 times the memory of what it is given."""
+        """Cut a long text where that changes no id. The reference takes over 100 times the memory of its input."""
         start = 0
         while self._setup.divides_at_spaces and (space := _BETWEEN_WORDS.search(text, start + PIECE)):
             yield text[start : (start := space.start())]
@@ -191,7 +190,7 @@ class Fast:
                 yield self._encode(text)
 
     def _unusual(self, texts: Sequence[str], data: list[bytes]) -> dict[int, str]:
-        """The texts that gigatoken cannot take whole, each with the digits to split it at, or else with none."""
+        """The texts that gigatoken would misread, each with the digits to split it at, or "" for the reference."""
         wide = list(compress(count(), map(ne, map(len, texts), map(len, data))))
         beyond_ascii = [data[number].translate(None, _ASCII).decode() for number in wide]
         points = np.frombuffer("".join(beyond_ascii).encode("utf-32-le"), "<u4")

@@ -66,12 +66,9 @@ def _from_path(url: str) -> dict[str, bytes]:
                 raise UsageError(f"There is no tokenizer at {files.display(url)}. Check the path.") from None
         folder = url
     named = [] if files.is_remote(url) else files.names(files.join(folder, NAMED_TEMPLATES))
+    templates = [f"{NAMED_TEMPLATES}/{name}" for name in sorted(named) if name.endswith(".jinja")]
     found = {}
-    for name in (
-        *_NAMES,
-        *_VISION_NAMES,
-        *(f"{NAMED_TEMPLATES}/{name}" for name in sorted(named) if name.endswith(".jinja")),
-    ):
+    for name in (*_NAMES, *_VISION_NAMES, *templates):
         with contextlib.suppress(FileNotFoundError):
             found[name] = files.read(files.join(folder, name))
     if MAIN not in found:

@@ -26,9 +26,8 @@ def in_first_format(name: str, tokenizer_json: bytes) -> bytes:
     for token in main.get("added_tokens", ()):
         token.pop("control", None)
     splitting = _splitting(name, main.pop("piece_normalizer", None), main.get("pre_tokenizer"), main["model"])
-    main["pre_tokenizer"] = (
-        {"type": "Sequence", "pretokenizers": splitting} if splitting[1:] else next(iter(splitting), None)
-    )
+    sequence = {"type": "Sequence", "pretokenizers": splitting}
+    main["pre_tokenizer"] = sequence if len(splitting) > 1 else next(iter(splitting), None)
     main["post_processor"] = _templates(main.get("post_processor"), main.get("added_tokens", ()))
     stages = {stage: _completed(main.get(stage)) for stage in ("normalizer", "pre_tokenizer", "decoder")}
     plain = {"version": "1.0", "truncation": None, "padding": None}
@@ -59,11 +58,7 @@ def _splitting(name: str, spacing: Any, pre_tokenizer: Any, model: dict[str, Any
 
 
 def _is_split(step: dict[str, Any], pattern: dict[str, str], behavior: str) -> bool:
-    return (step.get("pattern"), step.get("behavior", "Isolated"), bool(step.get("invert"))) == (
-        pattern,
-        behavior,
-        False,
-    )
+    return step.get("pattern") == pattern and step.get("behavior", "Isolated") == behavior and not step.get("invert")
 
 
 def _completed(stage: Any) -> Any:

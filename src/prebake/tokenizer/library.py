@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,19 +66,12 @@ class LibraryTokenizer:
         return {number: added[number].content for number in sorted(added)}
 
 
-def _tokenizer_of(model: dict[str, Any], **stages: Any) -> LibraryTokenizer:
-    return LibraryTokenizer(json.dumps({"version": "1.0", "model": {"type": "BPE", **model}, **stages}))
+def normalizer(stage: Any) -> Callable[[str], str]:
+    """The `normalizer` stage of a tokenizer.json as a function.
 
-
-class Normalizer:
-    """The `normalizer` stage of a tokenizer.json on its own.
-
-    1.0 runs a stage only inside a tokenizer, so this is one whose tokens are the bytes of the normalized text.
+    1.0 runs a stage only inside a tokenizer, so this makes one whose tokens are the bytes of the normalized text.
     """
-
-    def __init__(self, stage: Any) -> None:
-        vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
-        self._tokenizer = _tokenizer_of({"vocab": vocab, "merges": [], "byte_fallback": True}, normalizer=stage)
-
-    def __call__(self, text: str) -> str:
-        return bytes(self._tokenizer.ids(text)).decode()
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
+    tokenizer = LibraryTokenizer(json.dumps({"version": "1.0", "model": model, "normalizer": stage}))
+    return lambda text: bytes(tokenizer.ids(text)).decode()

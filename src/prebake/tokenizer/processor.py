@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from prebake.tokenizer.spec import TokenizerSpec
 _TILED = ("Idefics3Processor", "SmolVLMProcessor")
 _PATCHED = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
 _FIXED = ("LlavaProcessor", "Gemma3Processor")
+_TESTED = (*_TILED, *_PATCHED, *_FIXED)
 _NO_SETTINGS = {"kwargs", "chat_template", "tokenizer", "image_processor", "video_processor"}
 # With these a grey image stays in one channel of bytes. As floats in colour, its tiles would take 200 MB.
 _LEAN = dict.fromkeys(("do_convert_rgb", "do_rescale", "do_normalize", "do_pad"), False)
@@ -55,7 +57,7 @@ class Processor:
     @property
     def is_tested(self) -> bool:
         """Whether it is of a family whose packed rows are known to be exact."""
-        return self.family in (*_TILED, *_PATCHED, *_FIXED)
+        return self.family in _TESTED
 
     @property
     def has_grids(self) -> bool:
@@ -154,7 +156,7 @@ def hide_torch(spec: TokenizerSpec) -> None:
 
     That would take seconds and 400 MB. Call it only in a process that runs no code of the user's.
     """
-    if spec.processor and json.loads(spec.processor)["processor_class"] in (*_TILED, *_PATCHED, *_FIXED):
+    if spec.processor and json.loads(spec.processor)["processor_class"] in _TESTED:
         for name in ("torch", "torchvision", "torchaudio", "torchcodec"):
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
@@ -169,9 +171,8 @@ def _load(spec: TokenizerSpec) -> tuple[Any, dict[str, Any]]:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that a CPU machine lacks torch
     transformers = require("transformers", "vision")
     if not hasattr(transformers.ProcessorMixin, "replace_image_token"):
-        raise UsageError(
-            f"Images need transformers 5.27 or newer, and this is {transformers.__version__}.\nUpgrade it."
-        )
+        version = transformers.__version__
+        raise UsageError(f"Images need transformers 5.27 or newer, and this is {version}.\nUpgrade it.")
     settings = json.loads(spec.processor)
     name, given, image_settings = settings["processor_class"], settings.get(GIVEN, ()), settings["image_processor"]
     unsupported = f"The processor of {spec.name}, {name}, is not supported"
@@ -181,8 +182,7 @@ def _load(spec: TokenizerSpec) -> tuple[Any, dict[str, Any]]:
             raise UsageError(f"{unsupported}: transformers has no such class.\nUpgrade it, or use another model.")
         with tempfile.TemporaryDirectory() as folder:
             for file, data in {**spec.files, IMAGE_PROCESSOR: json.dumps(image_settings).encode()}.items():
-                with open(os.path.join(folder, file), "wb") as written:
-                    written.write(data)
+                Path(folder, file).write_bytes(data)
             tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
             images = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         processor = _without_video(real, images, tokenizer, settings)

@@ -59,19 +59,15 @@ def _plain_merges(written: bytes) -> msgspec.Raw:
             gc.enable()
 
 
-def as_json(stages: dict[str, Any]) -> str:
-    return msgspec.json.encode(stages).decode()
-
-
 class Reference:
     """The ids that every other engine is held to."""
 
     def __init__(self, spec: TokenizerSpec, spellings: dict[str, str] | None = None) -> None:
-        """With `spellings`, those added tokens answer to another text, and their own is ordinary text."""
+        """`spellings` gives added tokens another text to match. Their own text is then tokenized like any other."""
         self._spec, self._spellings = spec, spellings or {}
         stages = self._stages()
         try:
-            self._tokenizer = LibraryTokenizer(as_json(stages))
+            self._tokenizer = LibraryTokenizer(msgspec.json.encode(stages).decode())
         except Exception as error:
             raise UsageError(
                 f"The tokenizers library cannot load {spec.name}: {error}\n"

@@ -18,6 +18,11 @@ from prebake.tokenizer.processor_config import gather_processor
 _END = "prebake_document_end"  # where a stored tokenizer keeps an end token that is not its eos_token
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
+_PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_UNPRINTED = [byte for byte in range(256) if byte not in _PRINTED]
+# A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from 256 on.
+BYTE_PIECES = "".join(chr(byte if byte in _PRINTED else 256 + _UNPRINTED.index(byte)) for byte in range(256))
+
 
 class AddedToken(msgspec.Struct, frozen=True):
     id: int
@@ -121,7 +126,7 @@ def load_templates(model: str) -> dict[str, str]:
 
 
 def with_special_tokens(spec: TokenizerSpec, tokens: Sequence[str]) -> TokenizerFiles:
-    """The tokenizer's files with these `tokens`, at the next ids. Keys hash these bytes, so they must not change."""
+    """The tokenizer's files with these `tokens` at the next ids. Keys hash the result, so its layout must stay."""
     present = {token.content for token in spec.added}
     added, known, size = msgspec.to_builtins(list(spec.added)), vocabulary_of(spec.files[MAIN]), spec.vocab_size
     for entry in added:
@@ -189,17 +194,12 @@ def _gather(name: str, found: dict[str, bytes], end_token: str | None) -> Tokeni
         roles=roles,
         stop=tuple(stop),
         templates=templates,
-        lacking="".join(chr(byte) for byte in range(128) if byte_level and _byte_piece(byte) not in ids),
+        lacking="".join(chr(byte) for byte in range(128) if byte_level and BYTE_PIECES[byte] not in ids),
         unknown_id=ids.get(main.model.unk_token) if main.model.unk_token else main.model.unk_id,
         add_bos_token=bool(config["add_bos_token"]) if config.get("add_bos_token") is not None else None,
         leaky_model=str(model.get("model_type")) if needs_more_than_boundaries(model) else "",
         processor=gather_processor(lambda stem: _settings(found, stem), templates.get("default")),
     )
-
-
-def _byte_piece(byte: int) -> str:
-    """How a byte-level vocabulary writes an ASCII character."""
-    return chr(256 + byte) if byte <= 32 else chr(289) if byte == 127 else chr(byte)
 
 
 def _number_added(tokens: list[AddedToken], ids: dict[str, int], size: int) -> tuple[AddedToken, ...]:

@@ -85,7 +85,7 @@ class Specials:
         return ((match.start(), self._swaps[match[0]]) for match in self._disguised.finditer(text))
 
     def quoted(self, text: str) -> str:
-        """A protected text whose disguises are changed so that nothing but `unquoted` finds them, or restores them."""
+        """Change a text's disguises to a second kind, which `protected_in` does not find and only `unquoted` undoes."""
         return self._disguised.sub(lambda match: _shifted(match[0], _QUOTED), text)
 
     def unquoted(self, text: str) -> str:

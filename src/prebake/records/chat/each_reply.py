@@ -15,7 +15,7 @@ _SAMPLES = 32  # of a long chat's documents, which are measured before any is ma
 
 
 def documents_of(chat: Chat, template: ChatTemplate, train_on: str, divisible: bool) -> list[tuple[Chat, Rendered]]:
-    """The chat and its text, or else the chat up to each turn with that turn alone trained. Some may train nothing."""
+    """One document for the whole chat, or else one for each turn, which trains that turn alone or nothing."""
     if train_on != "each_reply":
         try:
             return [(chat, template.render(chat, train_on))]
@@ -28,7 +28,7 @@ def documents_of(chat: Chat, template: ChatTemplate, train_on: str, divisible: b
     for said, rendered in _rendered(chat, template, turns, "last_reply" if train_on == "last_reply" else "each_reply"):
         documents.append((said, rendered))
         size += len(rendered.text)
-        _check_size(0.9 * size, template)  # samples fall a little short, and it is they that should decide
+        _check_size(0.9 * size, template)  # with a margin, since the earlier estimate runs a little low
     return documents
 
 

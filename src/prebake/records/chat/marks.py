@@ -26,7 +26,7 @@ _MOST_SPACE = 16  # that a template puts beside a tag
 
 
 class Exemption(IntEnum):
-    """Which strings get no marks. A mark changes the text if the template tests its string, so all are tried."""
+    """Which strings get no marks. A mark changes the text if the template tests its string, so each level is tried."""
 
     NONE = 0
     EDGES = 1  # empty strings, and the tags and switches (<tool_response>, /no_think) that begin or end one
@@ -85,7 +85,7 @@ class Marks:
         if isinstance(arguments, str) and arguments[0] == "{":
             function["arguments"] = arguments if arguments == "{}" else "{" + mark_argument(arguments[1:])
         else:
-            function["arguments"] = map_strings(arguments, mark_argument, keys=False)
+            function["arguments"] = map_strings(arguments, mark_argument)
         return call | {"function": function}
 
     def mark(self, text: str, index: int, kind: PieceKind) -> str:
@@ -136,19 +136,8 @@ def _between_switches(text: str) -> tuple[int, str]:
     return sum(map(len, parts[: words[0]])) + len(inner) - len(inner.lstrip()), inner.strip()
 
 
-def without_holes(spans: list[Span], chat: Chat, text: str, render: Callable[[list[Message]], str]) -> list[Span]:
-    """The trained spans of `text` less the chat's holes. `render` gives the text of other messages in this chat."""
-    kept, holes = [], sorted(_trace(chat, text, render), reverse=True)
-    for start, end in spans:
-        while holes and holes[-1][0] < end:
-            first, last = holes.pop()
-            kept.append((start, first))
-            start = max(start, last)
-        kept.append((start, end))
-    return [(start, end) for start, end in kept if start < end]
-
-
-def _trace(chat: Chat, text: str, render: Callable[[list[Message]], str]) -> list[Span]:
+def trace_holes(chat: Chat, text: str, render: Callable[[list[Message]], str]) -> list[Span]:
+    """Where the untrained parts of replies lie in `text`. `render` gives the text of other messages in this chat."""
     marks, messages = Marks(text, Exemption.NONE), [message.copy() for message in chat.messages]
     edges: list[tuple[str, str]] = []  # for each hole, the tags and the whitespace at its two ends, which get no marks
     for (index, key), ranges in _merged(chat).items():
@@ -195,7 +184,7 @@ def _merged(chat: Chat) -> dict[tuple[int, str], list[Span]]:
 
 
 def _widened(text: str, start: int, end: int, lead: str, trail: str) -> Span:
-    """A span with the lead and the trail of its hole, as far as the template has kept them."""
+    """Extend a traced hole over the tags and the whitespace at its ends, as far as the template has kept them."""
     reach = len(lead) + len(trail) + _MOST_SPACE
     before, after = text[max(start - reach, 0) : start], text[end : end + reach]
     return start - _shared(before[::-1], lead[::-1]), end + _shared(after, trail)

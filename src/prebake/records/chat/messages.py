@@ -1,6 +1,6 @@
 """A chat in the one form that the rest of this package knows. `reading` brings a record's messages into it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from prebake.records.values import map_strings, remembered, strings_in
@@ -65,3 +65,15 @@ def answered_turns(roles: Sequence[str]) -> list[list[int]]:
         elif role == "user":
             asked = True
     return turns if turns[0] else []
+
+
+def subtract(spans: Iterable[Span], holes: Iterable[Span]) -> list[Span]:
+    """What is left of these spans, which are in order, once the holes are cut out of them."""
+    kept, waiting = [], sorted(holes, reverse=True)
+    for start, end in spans:
+        while waiting and waiting[-1][0] < end:
+            first, last = waiting.pop()
+            kept.append((start, first))
+            start = max(start, last)
+        kept.append((start, end))
+    return [(start, end) for start, end in kept if start < end]

@@ -11,15 +11,13 @@ from prebake.records.chat.turns import Turns
 from prebake.records.values import excerpt
 from prebake.tokenizer.specials import any_of
 
-MessageSpan = tuple[
-    int, int, int
-]  # start, end and index of a message: its strings, or its reply, with no other in between
+MessageSpan = tuple[int, int, int]  # the start and the end of a message's strings or of its reply, and its index
 
 NAME_MARKERS = "Name the text around a reply with --response-marker and --instruction-marker"
 
 
 class ReplyFinder:
-    """Finds each reply by its header and ending. It looks only between the messages, at the template's own text."""
+    """Finds each reply by its header and its ending. It searches only the template's own text between the messages."""
 
     def __init__(self, turns: Turns, stop: Sequence[str]) -> None:
         self._headers = turns.headers
@@ -92,7 +90,7 @@ def replies_by_markers(
 
 
 def assign(spans: list[Span], messages: list[Message], runs: list[MessageSpan]) -> list[MessageSpan]:
-    """Each span with the reply that it belongs to. It is shared where it holds several."""
+    """Find the message that each trained span belongs to. A span that holds several replies is divided among them."""
     replies: list[MessageSpan] = []
     number, owner = 0, -1
     for start, end in spans:

@@ -19,11 +19,11 @@ from prebake.records.chat.messages import Chat, Message, Span
 
 _MOST_SKELETONS = 256
 _MOST_MESSAGES = 100  # longer chats seldom share their roles with another
+_BEFORE = 32  # characters before the first string that a search compares; the list of tools lies further ahead
+_as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 Trace = Callable[[Chat, str], tuple[str, list[Span], tuple[str, ...]]]  # the full way, given a chat and `train_on`
 Edge = tuple[int, int]  # the start or end of a span: the number of a piece of the template's text, and an offset in it
-_BEFORE = 32  # characters that count of those before the first string; the list of tools lies further ahead
-_as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 class Skeleton(NamedTuple):

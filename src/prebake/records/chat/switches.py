@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from prebake.errors import BadRecord
-from prebake.records.chat.messages import Span
+from prebake.records.chat.messages import Span, subtract
 from prebake.records.values import excerpt, fields, parse_json
 
 # Each key, and the value of it that means "trained".
@@ -54,12 +54,7 @@ def untrained_ranges(key: str, detail: Any, size: int) -> list[Span]:
             )
         if is_trained(given):
             trained.append((first, last + 1))
-    gaps, cursor = [], 0
-    for start, end in [*sorted(trained), (size, size)]:
-        if cursor < start:
-            gaps.append((cursor, start))
-        cursor = max(cursor, end)
-    return gaps
+    return subtract([(0, size)], trained)
 
 
 def listed_switches(flags: Any, count: int) -> list[bool]:

@@ -7,8 +7,9 @@ from prebake.errors import BadRecord, UsageError
 from prebake.messages import EMPTY_REPLY, LOST_REASONING, NO_END
 from prebake.records.budget import DEFAULT_SIZE, check_rendered
 from prebake.records.chat.dialect import Dialect
-from prebake.records.chat.marks import Exemption, Marks, Piece, PlacedPiece, without_holes
-from prebake.records.chat.messages import Chat, Message, Span, answered_turns
+from prebake.records.chat.environment import CompiledTemplate
+from prebake.records.chat.marks import Exemption, Marks, Piece, PlacedPiece, trace_holes
+from prebake.records.chat.messages import Chat, Message, Span, answered_turns, subtract
 from prebake.records.chat.replies import (
     NAME_MARKERS,
     MessageSpan,
@@ -33,7 +34,7 @@ class Rendered(NamedTuple):
 
 
 class NotWhole(BadRecord):
-    """The chat cannot be trained as one document. It may be as one for each turn."""
+    """The chat cannot be trained as one document, although one document for each turn may work."""
 
 
 class ChatTemplate:
@@ -58,16 +59,15 @@ class ChatTemplate:
         A template whose replies cannot be found is refused, unless `train_on` is "everything".
         With `as_written`, replies are trained even if they are empty, or lose their end or their reasoning.
         """
-        from prebake.records.chat.environment import CompiledTemplate
-
         compiled = CompiledTemplate(template, variables, max_size)
         self.max_size = max_size
         self.dialect = Dialect(compiled)
         self._needs_reasoning, self._as_written = needs_reasoning and not as_written, as_written
         self._markers = (response_marker, instruction_marker) if response_marker else None
         self._tagged = compiled.has_tags and not response_marker
+        self._is_given = bool(self._tagged or self._markers)  # tags or markers say where the replies are
         turns = learn_turns(self.dialect, special, stop)
-        is_traced = not (self._tagged or response_marker or train_on == "everything")
+        is_traced = not (self._is_given or train_on == "everything")
         self._openers = turns.openers if is_traced or not as_written else {}
         if self._openers:
             turns = turns._replace(endings=[opener.strip() for opener in self._openers.values()], call_endings=[])
@@ -102,9 +102,7 @@ class ChatTemplate:
             text = check_rendered(self._text(chat, chat.messages), self.max_size)
             if chat.is_bare and not self._markers and (spans := self._skeletons.find(chat, roles, train_on, text)):
                 return Rendered(text, spans, ())
-            return self.trace(
-                chat, train_on, text, None if self._tagged or self._markers else search(chat.messages, text)
-            )
+            return self.trace(chat, train_on, text, None if self._is_given else search(chat.messages, text))
         except RecursionError:
             raise BadRecord("the chat is nested too deeply") from None
 
@@ -125,11 +123,8 @@ class ChatTemplate:
                 self._patterns.add(searched.pattern)
         wanted = _replies_to_train(roles, train_on)
         trained, notes = wanted - chat.untrained, tuple[str, ...]()
-        if (
-            train_on != "everything"
-            and not self._as_written
-            and (empty := {n for n in trained if _is_empty(messages[n])})
-        ):
+        skips_empty = train_on != "everything" and not self._as_written
+        if skips_empty and (empty := {n for n in trained if _is_empty(messages[n])}):
             trained, notes = trained - empty, (EMPTY_REPLY,)
         lost = self._check_losses(messages, pieces, found)
         if self._needs_reasoning and (missed := lost & trained):
@@ -146,14 +141,11 @@ class ChatTemplate:
             replies = replies_by_markers(text, messages, runs, self._markers, self._stop)
         else:
             replies = self._finder.find(text, messages, runs)
-        is_given = bool(self._tagged or self._markers)
-        if is_given and not self._as_written:
+        if self._is_given and not self._as_written:
             replies = through_their_ends(replies, text, self._stop)
         spans = _trained(replies, trained, train_on, len(text))
-        may_stop = train_on == "everything" or any(
-            text[start:end].rstrip().endswith(self._stop) for start, end in spans
-        )
-        if is_given and spans and not may_stop:
+        needs_end = self._is_given and spans and train_on != "everything"
+        if needs_end and not any(text[start:end].rstrip().endswith(self._stop) for start, end in spans):
             if not self._as_written:
                 raise NotWhole(
                     "by the template's generation tags or the markers, no reply is followed by a token that ends it",
@@ -161,7 +153,7 @@ class ChatTemplate:
                 )
             notes += (NO_END,)
         if chat.holes:
-            spans = without_holes(spans, chat, text, lambda marked: self._text(chat, marked))
+            spans = subtract(spans, trace_holes(chat, text, lambda marked: self._text(chat, marked)))
         return Rendered(text, spans, notes)
 
     def _text(self, chat: Chat, messages: list[Message], tags: tuple[str, str] | None = None) -> str:
@@ -260,7 +252,7 @@ def _replies_to_train(roles: list[str], train_on: str) -> set[int]:
 
 
 def _runs(roles: list[str], pieces: list[Piece], found: list[PlacedPiece]) -> list[MessageSpan]:
-    """The messages in the order of the text. A reply without a marked string stands in its turn, at -1."""
+    """Where each message lies, in the order of the text. A reply with no marked string is listed with the start -1."""
     runs: list[MessageSpan] = []
     seen = set()
     for start, end, number in found:
@@ -286,8 +278,6 @@ def _runs(roles: list[str], pieces: list[Piece], found: list[PlacedPiece]) -> li
 
 def _trained(replies: list[MessageSpan], trained: set[int], train_on: str, size: int) -> list[Span]:
     if train_on == "everything":
-        left_out = (reply[:2] for reply in replies if reply[2] >= 0 and reply[2] not in trained)
-        edges = [0, *(edge for span in left_out for edge in span), size]
-        return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+        return subtract([(0, size)], (reply[:2] for reply in replies if reply[2] >= 0 and reply[2] not in trained))
     kept = trained | {-1} if train_on == "replies" else trained  # a template's tags may stand before any reply
     return [(start, end) for start, end, index in replies if start < end and index in kept]

@@ -5,18 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from prebake.records.chat.dialect import (
-    AGAIN,
-    ANSWER,
-    QUESTION,
-    RESULT,
-    RULE,
-    TOOLS,
-    VALUE,
-    Dialect,
-    probing_call,
-    say,
-)
+from prebake.records.chat.dialect import AGAIN, ANSWER, QUESTION, RESULT, RULE, TOOLS, VALUE, Dialect, probing_call, say
 from prebake.records.chat.messages import Message
 from prebake.tokenizer.specials import any_of
 
@@ -52,7 +41,7 @@ def learn_turns(dialect: Dialect, special: Sequence[str], stop: Sequence[str]) -
 
 
 def lacking_tokens(dialect: Dialect, endings: Sequence[str], known: Sequence[str]) -> list[str]:
-    """If a last reply ends in none of the `known` tokens, all that looks like a token around a turn and is none."""
+    """The tags around a turn that are no `known` tokens. Empty if a known token ends the last reply."""
     if not endings or endings[0].endswith(tuple(known)):
         return []
     text = dialect.probe([_QUESTION, _ANSWER, _AGAIN, _ANSWER]).replace("<think>", "").replace("</think>", "")
@@ -61,6 +50,8 @@ def lacking_tokens(dialect: Dialect, endings: Sequence[str], known: Sequence[str
 
 
 class _Prober:
+    """Renders made-up chats, and reads off what the template writes around their replies."""
+
     def __init__(self, dialect: Dialect, special: Sequence[str], stop: Sequence[str]) -> None:
         self._dialect = dialect
         self._stop = stop
@@ -82,9 +73,8 @@ class _Prober:
     def _shared(self, first: str, *others: str) -> str:
         """The common beginning, which never ends inside a token."""
         size = len(list(takewhile(lambda column: len(set(column)) == 1, zip(first, *others, strict=False))))
-        return first[
-            : next((token.start() for token in self._tokens(first) if token.start() < size < token.end()), size)
-        ]
+        cut_tokens = (token.start() for token in self._tokens(first) if token.start() < size < token.end())
+        return first[: next(cut_tokens, size)]
 
     def header(self, history: list[Message]) -> Header | None:
         word = history[-1]["content"]

@@ -3,6 +3,7 @@
 Splicing ids in afterwards would not be exact, since that text may begin with characters that join those before it.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from prebake.errors import BadRecord, DataError
 from prebake.images import NO_IMAGES, table_row
 from prebake.images.pictures import UnusableImage
 from prebake.order.arrays import Ints, offsets_of
+from prebake.records.chat.messages import subtract
 from prebake.records.columns import IMAGE
 from prebake.records.images.reading import Named, Picture, bad_image
 from prebake.records.kinds.drafts import Draft
@@ -29,6 +31,8 @@ class Expanded(NamedTuple):
 
 
 class Expander:
+    """Writes each image's tokens into a draft's text, and finds them again among the ids."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._processor = shared_processor(engine.spec)
@@ -86,27 +90,28 @@ class Expander:
         mark = IMAGE if IMAGE in text else placeholder  # a template that takes no parts has passed the marks on
         around = text.split(mark)
         opening, closing = self._processor.brackets if mark == IMAGE else ("", "")
-        if any(token in piece for token in self._processor.tokens for piece in around):
-            raise _spelled()
-        if len(around) - 1 != len(images):
-            raise _spelled() if len(around) > len(images) else _dropped()
-        pieces, places, done = around[:1], [], 0  # each place is a mark's start, and the length of what replaces it
-        for before, image, after in zip(around, images, around[1:], strict=False):
-            written = opening + image.text + closing
-            places.append((done + len(before), len(written)))
-            done += len(before) + len(mark)
-            pieces += (written, after)
+        if len(around) > len(images) + 1 or any(token in piece for token in self._processor.tokens for piece in around):
+            raise BadRecord(
+                "the text spells the model's image token where there is no image",
+                "To keep it, pass --special-tokens text",
+            )
+        if len(around) <= len(images):
+            raise BadRecord(
+                "the chat template drops an image",
+                "Put it into a user's message, or name another template with --chat-template",
+            )
+        if not images:
+            return draft
+        places = [match.span() for match in re.finditer(re.escape(mark), text)]
+        written = [opening + image.text + closing for image in images]
 
         def moved(position: int) -> int:
-            return position + sum(length - len(mark) for start, length in places if start < position)
+            earlier = (new for (start, _), new in zip(places, written, strict=True) if start < position)
+            return position + sum(len(new) - len(mark) for new in earlier)
 
-        spans = draft.spans
-        if images:  # an image is never trained
-            edges = [0, *(edge for start, _ in places for edge in (start, start + len(mark))), len(text)]
-            texts = list(zip(edges[::2], edges[1::2], strict=True))
-            shared = ((max(a, c), min(b, d)) for a, b in spans or [(0, len(text))] for c, d in texts)
-            spans = [(moved(start), moved(stop)) for start, stop in shared if start < stop]
-        return draft._replace(text="".join(pieces), spans=spans, images=tuple(images))
+        trained = subtract(draft.spans or [(0, len(text))], places)  # an image is never trained
+        text = "".join(before + new for before, new in zip(around, [*written, ""], strict=True))
+        return draft._replace(text=text, spans=[(moved(a), moved(b)) for a, b in trained], images=tuple(images))
 
     def _with_leading(self, documents: DocumentBatch) -> DocumentBatch:
         """Unlike a tokenizer, a processor puts the start token before a chat whose template has not, as in LLaVA."""
@@ -120,16 +125,3 @@ class Expander:
             offsets=offsets_of(documents.lengths + lacking * len(leading)),
             mask=None if documents.mask is None else np.insert(documents.mask, places, False),
         )
-
-
-def _spelled() -> BadRecord:
-    return BadRecord(
-        "the text spells the model's image token where there is no image", "To keep it, pass --special-tokens text"
-    )
-
-
-def _dropped() -> BadRecord:
-    return BadRecord(
-        "the chat template drops an image",
-        "Put it into a user's message, or name another template with --chat-template",
-    )

@@ -46,7 +46,7 @@ def bad_image(shown: str, error: UnusableImage) -> BadRecord:
 
 
 class UnitImages:
-    """`stamps` holds each file that was looked for, with the size -1 if it was missing."""
+    """The images of one unit. `stamps` lists each file that was looked for, with the size -1 if it was missing."""
 
     def __init__(self, source: Source) -> None:
         self._source = source

@@ -17,17 +17,7 @@ from prebake.records.kinds.tokens import Tokens
 _Kinds = tuple[type[Kind[Any]], ...]
 
 # A record is of the first kind that finds its columns, or else of the first that guesses them.
-_FINDING_ORDER: _Kinds = (
-    Preference,
-    Feedback,
-    Rendered,
-    Tokens,
-    Chat,
-    Alpaca,
-    Completion,
-    Text,
-    Caption,
-)
+_FINDING_ORDER: _Kinds = (Preference, Feedback, Rendered, Tokens, Chat, Alpaca, Completion, Text, Caption)
 GUESSING_ORDER: _Kinds = (Chat, Rendered, Text, Caption)
 KINDS: dict[KindName, type[Kind[Any]]] = {kind.name: kind for kind in _FINDING_ORDER}
 

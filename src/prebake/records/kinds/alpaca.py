@@ -30,9 +30,8 @@ class Alpaca(DraftedKind):
 
     @classmethod
     def description_of(cls, source: Source) -> str:
-        return (
-            "questions in {prompt} and answers in {completion}, as chats" if _is_question(source) else cls.description
-        )
+        questions = "questions in {prompt} and answers in {completion}, as chats"
+        return questions if _is_question(source) else cls.description
 
     @classmethod
     def uses_template(cls, source: Source, records: Sequence[Record], has_template: bool) -> bool:
@@ -70,7 +69,7 @@ class Alpaca(DraftedKind):
 
 
 def _is_question(source: Source) -> bool:
-    """Whether recognition made chats of questions and answers. No layout says where a passage goes in those."""
+    """Whether recognition took these for questions and answers. Unlike Alpaca's records, those have no input column."""
     return "kind" in source.guessed and columns.fold(source.prompt) in ("question", "query")
 
 

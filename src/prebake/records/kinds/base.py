@@ -1,11 +1,13 @@
 """What every kind of data declares, and what it is shown in order to recognise itself."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from prebake.recipe.schema import KindName, Source
 from prebake.records.columns import Pairs, Record
+from prebake.records.fields import Field
 from prebake.tokenizer.spec import TokenizerSpec
 
 T = TypeVar("T")
@@ -39,8 +41,8 @@ class Kind(Generic[T]):
 
     name: ClassVar[KindName]
     settings: ClassVar[tuple[str, ...]]  # the recipe keys that name its columns
-    other_columns: ClassVar[tuple[str, ...]] = ()  # read whenever a record has them, and part of each shard's name
-    later_columns: ClassVar[tuple[str, ...]] = ()  # read too, but no part of it: add new ones here
+    other_columns: ClassVar[tuple[str, ...]] = ()  # also read; a change to this list renames every shard
+    later_columns: ClassVar[tuple[str, ...]] = ()  # also read, without renaming any shard, so add new ones here
     description: ClassVar[str]  # for the user, with each of the settings in braces
     takes_images: ClassVar[bool] = False
     # Raise it when a result is corrected or a note is added. This kind's units are then tokenized again.
@@ -55,6 +57,11 @@ class Kind(Generic[T]):
     def guess(cls, candidate: Candidate) -> Found:
         """Recognise the kind by the shape of the values, after no kind has found its columns by name."""
         return None
+
+    @classmethod
+    def named_in(cls, source: Source) -> dict[str, str]:
+        """The column or the template that a source gives for each of the `settings`, if it gives one."""
+        return {name: given for name in cls.settings if (given := getattr(source, name))}
 
     @classmethod
     def description_of(cls, source: Source) -> str:
@@ -75,19 +82,25 @@ class Kind(Generic[T]):
         self.source = source
         self.spec = spec
 
+    @functools.cached_property
+    def fields(self) -> dict[str, Field]:
+        """What reads each of the `settings` from a record."""
+        source, roles = self.source, self.spec.roles
+        return {n: Field(getattr(source, n) or n, n, roles, source.max_record_size) for n in self.settings}
+
     @property
     def unnamed_columns(self) -> Sequence[str]:
         """The columns that this source's documents take in, although no setting names them."""
         return ()
 
     def __call__(self, record: Record, notes: Counter[str]) -> T | str:
-        """What the encoder needs of a record, or the code of the reason to skip it. Raises BadRecord."""
+        """Turn a record into what the encoder tokenizes, or into the code of a reason to skip it. Raises BadRecord."""
         raise NotImplementedError
 
     def results(self, record: Record, notes: Counter[str]) -> list[T | str]:
-        """What a call gives, as a list. A kind that can make several documents of a record overrides this."""
+        """All the results of a record. A kind that can make several documents of one record overrides this."""
         return [self(record, notes)]
 
     def all_at_once(self, records: Sequence[Record], notes: Counter[str]) -> list[T] | None:
-        """A short cut that gives and notes the same as a call for each record, or None to have them called."""
+        """A quicker way to the results of many records. None means that each record must be handled on its own."""
         return None

@@ -68,22 +68,21 @@ class Completion(DraftedKind):
             if not holds_messages(answered):
                 answered = [{"role": "assistant", "content": second.text(record, str)}]
             if self.source.train_on != "everything":
-                asked = [{**message, "weight": 0} if isinstance(message, dict) else message for message in asked]
+                asked = sides.untrained(asked)
             return self.render(asked + answered, record, columns.system_prompt(record))
         prompt, completion = first.text(record, self.inspect), second.text(record, self.inspect)
         if is_empty(completion):
             return messages.EMPTY_COMPLETION
         if _is_in_a_word(prompt[-1:]) and _is_in_a_word(completion[0]):
-            self._notes += (messages.SEAM_IN_A_WORD,)
+            self._notes.append(messages.SEAM_IN_A_WORD)
         # A prompt that is a template, or that spells special tokens, has been laid out on purpose.
         if self.spec.templates and not self.spelled and asked is not None:
-            self._notes += (messages.WITHOUT_TEMPLATE,)
+            self._notes.append(messages.WITHOUT_TEMPLATE)
         written = first.text(record, str) if self.spelled else prompt
         return Draft(prompt + completion, [(len(prompt), len(prompt) + len(completion))], prompt=written.strip())
 
 
 def _is_in_a_word(character: str) -> bool:
     """Whether this is a letter or a digit of a script that has spaces between its words, as Chinese and Thai do not."""
-    return character.isalnum() and (
-        character < "\u0e00" or "\u1e00" <= character < "\u2000" or "가" <= character <= "힣"
-    )
+    has_spaces = character < "\u0e00" or "\u1e00" <= character < "\u2000" or "가" <= character <= "힣"
+    return has_spaces and character.isalnum()

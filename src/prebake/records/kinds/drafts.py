@@ -8,18 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from prebake import messages
 from prebake.errors import BadRecord
 from prebake.records import columns
+from prebake.records.chat.messages import Chat
 from prebake.records.columns import IMAGE, Record
-from prebake.records.fields import Field
 from prebake.records.image_layouts import Reference, mark_images, references, without_images
 from prebake.records.kinds.base import Kind
 from prebake.records.spelling import Spelling
 from prebake.records.templates import Templates
 
 if TYPE_CHECKING:
-    from prebake.records.chat.messages import Chat
     from prebake.records.chat.template import ChatTemplate, Rendered
 
-_NO_NOTES: tuple[str, ...] = ()
 _MOST_NOTES = 40  # in a unit: a note may name a key, and a file can have any number of keys
 
 
@@ -41,7 +39,7 @@ def joined_prompt(texts: Iterable[str]) -> str:
     return "\n\n".join(filter(None, map(str.strip, texts)))
 
 
-def _prompt(chat: "Chat") -> str:
+def _prompt(chat: Chat) -> str:
     """What precedes the first reply to a user. A greeting that opens every chat is no such reply."""
     said, asked = [], False
     for message in chat.messages:
@@ -52,7 +50,7 @@ def _prompt(chat: "Chat") -> str:
     return joined_prompt(said)
 
 
-def _images_in(chat: "Chat", images: list[Reference]) -> tuple[Reference, ...]:
+def _images_in(chat: Chat, images: list[Reference]) -> tuple[Reference, ...]:
     """Those of a record's images that stand in its chat, or in this beginning of it."""
     return tuple(images[: sum(message["content"].count(IMAGE) for message in chat.messages)]) if images else ()
 
@@ -64,7 +62,7 @@ class DraftedKind(Kind[Draft]):
     spelled = False  # whether the present record spells a control token
     _spelled_special = False
     listed_images: Sequence[Reference] = ()  # those in the present record's column of images
-    _notes: tuple[str, ...] = ()
+    _notes: list[str]  # on the present record
     # The drafts of a divided chat before that of its last turn. None where a record must give one draft, as in a pair.
     _earlier_turns: list[Draft] | None = None
 
@@ -73,7 +71,7 @@ class DraftedKind(Kind[Draft]):
 
     def __call__(self, record: Record, notes: Counter[str]) -> Draft | str:
         self.spelled = self._spelled_special = False
-        self._notes = _NO_NOTES
+        self._notes = []
         if self.source.images:
             record, listed = without_images(record, self.source.images)
             self.listed_images = references(listed)
@@ -96,7 +94,7 @@ class DraftedKind(Kind[Draft]):
         return [*(self.with_spellings(one, Counter()) if self.spelled else one for one in self._earlier_turns), last]
 
     def with_spellings(self, draft: Draft, notes: Counter[str]) -> Draft:
-        """The draft of a record that spells control tokens, marked as literal if any of them stays text."""
+        """Settle which spelled control tokens count. The draft is marked as literal if any of them stays text."""
         if draft.framed and self.source.special_tokens == "auto":
             draft = draft._replace(text=self.spelling.in_text(draft.text, draft.spans))
         if self.source.special_tokens == "parse" or not any(self.spelling.specials.protected_in(draft.text)):
@@ -109,12 +107,6 @@ class DraftedKind(Kind[Draft]):
     @functools.cached_property
     def spelling(self) -> Spelling:
         return Spelling(self.source, self.spec)
-
-    @functools.cached_property
-    def fields(self) -> dict[str, Field]:
-        """The column or template behind each of the kind's settings."""
-        source, roles = self.source, self.spec.roles
-        return {n: Field(getattr(source, n) or n, n, roles, source.max_record_size) for n in self.settings}
 
     @functools.cached_property
     def templates(self) -> Templates:
@@ -133,26 +125,25 @@ class DraftedKind(Kind[Draft]):
         self._spelled_special = self._spelled_special or self.spelling.special.spelled_in(text)
         return True
 
-    def _inspect_chat(self, chat: "Chat", template: "ChatTemplate") -> "Chat":
+    def _inspect_chat(self, chat: Chat, template: "ChatTemplate") -> Chat:
         said = "\0".join(chat.strings())  # no token holds a NUL
         if not chat.plain and ("\\u" in said or "\\/" in said):  # JSON's escapes may hide one in a call's arguments
             chat = chat._replace(messages=template.dialect.convert_calls(chat.messages))
             said = "\0".join(chat.strings())
         if not self._spells(said) or self.source.special_tokens == "parse":
             return chat
-        chat = chat.with_strings(self.spelling.specials.protect)
         if self.source.special_tokens == "text":
-            return chat
-        return chat._replace(messages=self.spelling.in_chat(chat.messages))
+            return chat.with_strings(self.spelling.specials.protect)
+        return self.spelling.in_chat(chat)
 
     @functools.cached_property
-    def _read_chat(self) -> Callable[..., tuple["Chat", "ChatTemplate"]]:
+    def _read_chat(self) -> Callable[..., tuple[Chat, "ChatTemplate"]]:
         from prebake.records.chat_records import read_chat  # plain text does without Jinja
 
         return read_chat
 
     @functools.cached_property
-    def _documents_of(self) -> Callable[..., list[tuple["Chat", "Rendered"]]]:
+    def _documents_of(self) -> Callable[..., list[tuple[Chat, "Rendered"]]]:
         from prebake.records.chat.each_reply import documents_of
 
         return documents_of
@@ -180,8 +171,9 @@ class DraftedKind(Kind[Draft]):
                 drafts.append(Draft(text, spans, False, False, _images_in(said, images), prompt))
         if len(drafts) > 1:
             self._earlier_turns = drafts[:-1]
-            self._notes = tuple(code for code in self._notes if code != messages.LOST_REASONING or self.source.ignore)
-            self._notes += (messages.DIVIDED,) * (train_on != "each_reply")
+            self._notes = [code for code in self._notes if code != messages.LOST_REASONING or self.source.ignore]
+            if train_on != "each_reply":
+                self._notes.append(messages.DIVIDED)
         if not drafts:
             return messages.EMPTY_REPLY if messages.EMPTY_REPLY in self._notes else messages.NO_REPLY
         return drafts[-1]

@@ -3,7 +3,6 @@
 Each reply is drafted together with its prompt by the kind that would fine-tune on it, so it gets the same tokens.
 """
 
-import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,14 +13,15 @@ from prebake import messages
 from prebake.errors import BadRecord
 from prebake.recipe.schema import Source
 from prebake.records import columns, sides
-from prebake.records.columns import OF_ONE_SIDE, REQUESTS, SIDE_COLUMNS, Record, as_text, fold, optional
-from prebake.records.fields import Field, is_template
+from prebake.records.columns import OF_ONE_SIDE, REQUESTS, SIDE_COLUMNS, Record, as_text, fold, optional, role_of
+from prebake.records.fields import is_template
 from prebake.records.kinds.alpaca import Alpaca
 from prebake.records.kinds.base import Kind
 from prebake.records.kinds.chat import Chat
 from prebake.records.kinds.completion import Completion
 from prebake.records.kinds.drafts import Draft, DraftedKind
 from prebake.records.sides import Messages
+from prebake.tokenizer.spec import TokenizerSpec
 
 _PROMPT, _REPLY, _CHAT = "<prompt>", "<reply>", "<chat>"  # the columns of the records that the other kinds are given
 
@@ -30,7 +30,7 @@ class Judged(NamedTuple):
     """A record as the encoder needs it."""
 
     drafts: list[Draft]  # the chosen side and the rejected one, or the one reply that has a label
-    prompt: str  # records that are equal in this always share a split
+    prompt: str  # records with the same prompt always share a split
     value: float  # the margin, which is NaN if there is none, or the label
 
 
@@ -43,22 +43,32 @@ class JudgedKind(Kind[Judged]):
 
     @classmethod
     def uses_template(cls, source: Source, records: Sequence[Record], has_template: bool) -> bool:
-        names = [name for setting in cls.settings if (name := getattr(source, setting))]
-        values = [(name, optional(record, name)) for record in records for name in names]
+        values = [(name, optional(record, name)) for record in records for name in cls.named_in(source).values()]
         if any(sides.as_messages(value) for _, value in values):
             return True
         ranked = (reply for name, value in values for _, reply in sides.ranked(name, value) or ())
         return any(map(sides.as_messages, ranked)) or (has_template and _is_request(source))
+
+    def __init__(self, source: Source, spec: TokenizerSpec) -> None:
+        super().__init__(source, spec)
+        # The other kinds must not see these columns, since they would refuse them or use them a second time.
+        self._own = {*columns.PREFERENCES, "label", source.prompt or _PROMPT}
+        # They render a prompt's template themselves, so as to tell its own special tokens from those in the data.
+        prompt = source.prompt if is_template(source.prompt or "") else _PROMPT
+        side = replace(source, prompt=prompt, completion=_REPLY, messages=_CHAT, rejected=None, guessed=())
+        last_reply = replace(side, train_on="last_reply")
+        self._completion, self._chat = Completion(side, spec), Chat(side, spec)
+        self._alpaca, self._last_reply = Alpaca(last_reply, spec), Chat(last_reply, spec)
 
     def value_of(self, setting: str, record: Record) -> Any:
         """What a setting's column holds, or the text of its template. A prompt that the source lacks is None."""
         if not (name := getattr(self.source, setting)):
             return None
         if is_template(name):
-            return self._fields[setting].text(record, str)
+            return self.fields[setting].text(record, str)
         if setting == "prompt" and name not in record and fold(name) not in columns.spellings(record):
-            raise columns.missing(record, name, setting)  # `column` would take the sides for the fault
-        return self._fields[setting].column(record)
+            raise columns.missing(record, name, setting)  # `column` would blame the columns of the sides
+        return self.fields[setting].column(record)
 
     def drafts(self, record: Record, prompt: Any, replies: list[Any], notes: Counter[str]) -> list[Draft] | str:
         """Each reply after the prompt, or the reason to skip the record. All are text, or all are chats."""
@@ -106,8 +116,8 @@ class JudgedKind(Kind[Judged]):
             jobs = [(kind, {_PROMPT: prompt, _REPLY: reply}) for reply in replies]
 
         drafts = []
-        for (kind, job), beside in zip(jobs, besides, strict=True):
-            draft = kind(beside | job, of_side := Counter[str]())
+        for (drafter, job), beside in zip(jobs, besides, strict=True):
+            draft = drafter(beside | job, of_side := Counter[str]())
             if isinstance(draft, str):
                 return draft
             drafts.append(draft)
@@ -118,43 +128,9 @@ class JudgedKind(Kind[Judged]):
         return drafts
 
     def _chat_job(self, shared: Messages, rest: Messages) -> tuple[DraftedKind, Record]:
-        if len(rest) == 1 and shared and sides.role_of(shared[-1]) == "user" and sides.role_of(rest[0]) == "assistant":
+        if len(rest) == 1 and shared and role_of(shared[-1]) == "user" and role_of(rest[0]) == "assistant":
             return self._last_reply, {_CHAT: shared + rest}  # the usual case, which is quicker with messages unchanged
-        context = [{**message, "weight": 0} if isinstance(message, dict) else message for message in shared]
-        return self._chat, {_CHAT: context + rest}
-
-    @functools.cached_property
-    def _fields(self) -> dict[str, Field]:
-        source = self.source
-        named = {name: setting for name in self.settings if (setting := getattr(source, name))}
-        return {name: Field(setting, name, self.spec.roles, source.max_record_size) for name, setting in named.items()}
-
-    @functools.cached_property
-    def _own(self) -> frozenset[str]:
-        """The columns that the other kinds must not see, since they would refuse them or use them a second time."""
-        return frozenset({*columns.PREFERENCES, "label", self.source.prompt or _PROMPT})
-
-    def _drafter(self, kind: type[DraftedKind], **settings: Any) -> DraftedKind:
-        # A prompt's template is rendered there, where its own special tokens are told from those in the data.
-        prompt = self.source.prompt if is_template(self.source.prompt or "") else _PROMPT
-        source = replace(self.source, prompt=prompt, completion=_REPLY, messages=_CHAT, rejected=None, **settings)
-        return kind(replace(source, guessed=()), self.spec)
-
-    @functools.cached_property
-    def _completion(self) -> DraftedKind:
-        return self._drafter(Completion)
-
-    @functools.cached_property
-    def _alpaca(self) -> DraftedKind:
-        return self._drafter(Alpaca, train_on="last_reply")
-
-    @functools.cached_property
-    def _chat(self) -> DraftedKind:
-        return self._drafter(Chat)
-
-    @functools.cached_property
-    def _last_reply(self) -> DraftedKind:
-        return self._drafter(Chat, train_on="last_reply")
+        return self._chat, {_CHAT: sides.untrained(shared) + rest}
 
 
 def prompt_of(draft: Draft) -> str:
@@ -179,7 +155,7 @@ def _said(role: str, text: str) -> Messages:
 
 def _only_text(chat: Messages | None) -> str | None:
     """The text of a side that is one reply with nothing beside it."""
-    if not chat or len(chat) > 1 or len(chat[0]) != 2 or sides.role_of(chat[0]) != "assistant":
+    if not chat or len(chat) > 1 or len(chat[0]) != 2 or role_of(chat[0]) != "assistant":
         return None
     text = optional(chat[0], "content") or optional(chat[0], "value")
     return text if isinstance(text, str) else None

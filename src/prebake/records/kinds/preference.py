@@ -26,10 +26,8 @@ class Preference(JudgedKind):
     def find(cls, candidate: Candidate) -> Found:
         source, record = candidate.source, candidate.record
         for first, second in SIDE_PAIRS:
-            chosen, rejected = (
-                source.chosen or candidate.names.get(first),
-                source.rejected or candidate.names.get(second),
-            )
+            chosen = source.chosen or candidate.names.get(first)
+            rejected = source.rejected or candidate.names.get(second)
             if not (chosen and rejected):
                 continue
             # A table of plain examples may have these columns and leave them empty.

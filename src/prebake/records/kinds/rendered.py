@@ -27,9 +27,7 @@ class Rendered(DraftedKind):
 
         source, protect = self.source, self.spelling.specials.protect
         # A column is a rendered chat, whose tokens count. The columns that a template lays out are users' text.
-        is_data = source.special_tokens == "text" or (
-            source.special_tokens == "auto" and is_template(source.text or "")
-        )
+        is_data = is_template(source.text or "") if source.special_tokens == "auto" else source.special_tokens == "text"
         text = self.fields["text"].text(record, self.inspect if is_data else str)
         text = self.spelling.in_text(text, None) if source.special_tokens == "auto" and self.spelled else text
         if is_empty(text):

@@ -56,7 +56,7 @@ class Text(DraftedKind):
 
 
 def _stands_alone(key: str, record: Record) -> bool:
-    """Whether the only string column is the text, and not an id or half of something whose rest is nested."""
+    """Whether a record's only string column is its text, and not an id, or a prompt whose answer is nested."""
     halves = {name for pair in PLAIN_PAIRS + OTHER_PAIRS + ALPACA_PAIRS for name in pair}
     others = [value for name, value in record.items() if name != key]
     if others and (fold(key) in halves or fold(key).rpartition("_")[2] in ("id", "uuid", "url", "path", "label")):
@@ -66,12 +66,6 @@ def _stands_alone(key: str, record: Record) -> bool:
             f"the name of the column, {quoted_names([key])}, reads like data",
             "If the file has no header, add a first line that says text; else name the column with --text",
         )
-    inner = [
-        item
-        for name in record
-        if isinstance(record[name], dict) and "meta" not in fold(name)
-        for item in record[name].values()
-    ]
-    return not any(isinstance(v, list) for v in others) and not any(
-        isinstance(v, list | dict) for v in (record[key], *inner)
-    )
+    objects = [value for name, value in record.items() if isinstance(value, dict) and "meta" not in fold(name)]
+    inner = [record[key], *(item for value in objects for item in value.values())]
+    return not any(isinstance(v, list) for v in others) and not any(isinstance(v, list | dict) for v in inner)

@@ -55,9 +55,8 @@ class Tokens(Kind[ReadyIds]):
                 given = axes[0]  # Qwen-VL has a list for each axis, and all restart together
             values = None if is_blank(given) else _integers(given, column)
             if values is not None and len(values) != len(ids):
-                raise BadRecord(
-                    f'"{column}" has {len(values)} values and "{name}" has {len(ids)}', "Give one for each id"
-                )
+                cause = f'"{column}" has {len(values)} values and "{name}" has {len(ids)}'
+                raise BadRecord(cause, "Give one for each id")
             return values
 
         attended = beside("attention_mask")

@@ -52,7 +52,7 @@ def collect_transform(source: Source, folder: str, function: PickledFunction | N
 
 
 def file_of(code: CodeType, names: Mapping[str, Any]) -> str:
-    """Names the place of a function with these globals. A pickle keeps no file name, and a notebook has no file."""
+    """What an error calls the file of a function with these globals. One from a notebook has no file."""
     return str(names.get("__file__") or f"the function {code.co_name}")
 
 

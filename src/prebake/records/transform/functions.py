@@ -11,6 +11,7 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -35,16 +36,13 @@ def pickle_function(function: Callable[..., Any]) -> PickledFunction:
     try:
         key = walk.key(function)
         # Workers get the user's modules as they are in memory now, since the files may have been edited or be absent.
-        by_value = [
-            module for module in walk.modules if module.__name__ not in cloudpickle.list_registry_pickle_by_value()
-        ]
-        try:
-            for module in by_value:
-                cloudpickle.register_pickle_by_value(module)
-            return PickledFunction(name, key, _Pickler.dumps(function), tuple(sorted(walk.files)))
-        finally:
-            for module in by_value:
-                cloudpickle.unregister_pickle_by_value(module)
+        with ExitStack() as registered:
+            for module in walk.modules:
+                if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                    cloudpickle.register_pickle_by_value(module)
+                    registered.callback(cloudpickle.unregister_pickle_by_value, module)
+            _Pickler(file := io.BytesIO()).dump(function)
+        return PickledFunction(name, key, file.getvalue(), tuple(sorted(walk.files)))
     except UsageError:
         raise
     except Exception as error:
@@ -57,11 +55,6 @@ def pickle_function(function: Callable[..., Any]) -> PickledFunction:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Also copies a function of the user's under `functools.cache`, which pickle would look for by its name."""
-
-    @classmethod
-    def dumps(cls, value: Any) -> bytes:
-        cls(file := io.BytesIO()).dump(value)
-        return file.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, _CACHED) and _Walk().is_own(value.__module__):
@@ -126,9 +119,8 @@ class _Walk:
 
     def _function(self, function: FunctionType) -> list[str]:
         code, module = function.__code__, function.__globals__.get("__name__")
-        captured = {
-            name: cell.cell_contents for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
-        }
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        captured = {name: cell.cell_contents for name, cell in cells}
         if not self.is_own(module):
             # A library's function is known by its name, but one that it has just made may hold the user's values.
             made_on_call = "<locals>" in code.co_qualname and not _is_library_name(function)

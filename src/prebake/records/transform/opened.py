@@ -1,4 +1,4 @@
-"""The files that a transform reads while it runs, which Python's audit hooks and its table of modules tell."""
+"""Which files a transform reads while it runs, as Python's audit hooks and `sys.modules` show."""
 
 import functools
 import os

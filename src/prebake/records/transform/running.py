@@ -98,13 +98,11 @@ class TransformTokenizer:
         template = self._templates.get(bool(tools))
         if self._source.special_tokens != "auto" or not self._spelling.specials.spelled_in("\0".join(chat.strings())):
             return template.render(chat, "everything").text
-        specials = self._spelling.specials
-        chat = chat.with_strings(specials.protect)
-        chat, self.has_quoted = chat._replace(messages=self._spelling.in_chat(chat.messages)), True
-        return specials.quoted(template.render(chat, "everything").text)
+        self.has_quoted = True
+        return self._spelling.specials.quoted(template.render(self._spelling.in_chat(chat), "everything").text)
 
     def unquoted(self, text: str) -> str:
-        """A text with what `render` has kept as text in the disguise that the engine knows."""
+        """Turn the spellings that `render` has kept as text into the disguises that the engine expects."""
         return self._spelling.specials.unquoted(text) if self.has_quoted else text
 
 
@@ -198,7 +196,7 @@ class Transform:
         return result
 
     def _counted(self, reason: str) -> str:
-        """A reason as it is counted."""
+        """A reason to skip as one short printable line. Refuses a transform that gives too many different ones."""
         reason = printable(" ".join(reason.splitlines()))[:_LONGEST_REASON] or messages.DROPPED
         self._reasons.add(reason)
         if len(self._reasons) > _MOST_REASONS:
@@ -210,7 +208,7 @@ class Transform:
 
 
 def _is_lost(value: Any, result: Record) -> bool:
-    """Whether a result is a chat that has not taken this value in, under another name or in a prompt."""
+    """Whether a transform's result is a chat that holds this value nowhere, not even under another name."""
     if is_blank(value) or not any(holds_messages(as_list(each)) for each in result.values()):
         return False
     longest = max(_texts(value if (listed := as_list(value)) is None else listed), key=len, default="").strip()
