@@ -2,7 +2,6 @@
 
 import datetime
 import decimal
-import json
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -21,6 +20,7 @@ from prebake.readers.unit import Parsed
 from prebake.recipe.schema import Source
 from prebake.recipe.where import COLUMN_TYPES
 from prebake.records.columns import Record, fold, optional, quoted_names, spellings
+from prebake.records.values import from_json
 from prebake.store.columns import Column
 from prebake.store.outline import BuiltUnit, FirstValue
 
@@ -47,10 +47,7 @@ def values_of(records: Sequence[Any], name: str) -> list[Any]:
 
 
 def _value(record: Any, name: str) -> Any:
-    if isinstance(record, str) and record.startswith("{"):
-        with suppress(ValueError, RecursionError):
-            record = json.loads(record)
-    if not isinstance(record, dict):
+    if not isinstance(record := from_json(record, "{"), dict):
         return None if record is None else ABSENT
     if (key := name if name in record else spellings(record).get(fold(name))) is not None:
         return record[key]
