@@ -62,8 +62,10 @@ QUOTED_PROMPT = "both replies begin with their question"
 REPEATED_PROMPT = "both sides repeat the prompt, which is used once"
 OTHER_PROMPTS = "the sides of a pair differ before their replies"
 
-# Every such record has one of these notes. They only give the shares in `info`, and are nothing to tell the user of.
-STATISTICS = (CHOSEN_LONGER, CHOSEN_NOT_LONGER, DESIRABLE, UNDESIRABLE)
+FOLLOWS_RECORD = "held out or trained with the first document of its record"
+
+# These notes give the shares in `info`, or what a stream must know, and are nothing to tell the user of.
+STATISTICS = (CHOSEN_LONGER, CHOSEN_NOT_LONGER, DESIRABLE, UNDESIRABLE, FOLLOWS_RECORD)
 
 IMAGES_NEED = (
     "Video and audio are not supported. Images need a vision model's name or processor as the tokenizer, and "

@@ -1,9 +1,12 @@
 """Which records are held out, and that none of them is trained."""
 
+from itertools import pairwise
+
 import datasets
 import pytest
 
 import prebake
+from prebake.builder import holding_out
 from tests.support import GPT2, gpt2_ids, ids_of, reference, run_here, sentences, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
@@ -93,24 +96,122 @@ def read_texts(rows):
     return sorted(reference(GPT2).decode(row["input_ids"][:-1].tolist()) for row in rows)
 
 
+def split_up(record):
+    return [{"text": text} for text in record["text"].split("|")]
+
+
+def lent(tmp_path, path, **settings):
+    prebake.prepare(path, tmp_path / "lender", unit_size=2000, **QUICK, **settings)
+    return {"name": "lent", "prepared": tmp_path / "lender"}
+
+
+def of_users(tmp_path):
+    records = [{"text": text, "user": number % 23} for number, text in enumerate([*TEXTS, *TEXTS[::2], "Other."])]
+    return [{"paths": [write_jsonl(tmp_path / "c.jsonl", records)], "validation": 0.3, "validation_by": "user"}]
+
+
+def in_twos(tmp_path, alone=()):
+    path = write_jsonl(tmp_path / "c.jsonl", [*alone, *(f"{a}|{b}" for a, b in pairwise([*TEXTS, "Other."]))])
+    return [{"paths": [path], "validation": 0.2, "transform": split_up}]
+
+
+def as_ids(tmp_path, path):
+    records = [{"input_ids": ids} for ids in gpt2_ids([*TEXTS[::2], "Other."])]
+    return [{"paths": [one], "validation": 0.3} for one in (path, write_jsonl(tmp_path / "c.jsonl", records))]
+
+
+# Each recipe reads TEXTS and "Other.", and some of them twice. `path` holds TEXTS, and `copy` every fourth and "Other."
 COPIES = {
-    "files": lambda path, copy: [{"paths": [path], "validation_paths": [copy]}],
-    "whole source": lambda path, copy: [{"paths": [path]}, {"paths": [copy], "validation": 1}],
-    "other share": lambda path, copy: [{"paths": [path]}, {"paths": [copy], "validation": 0.5}],
+    "files": lambda tmp, path, copy: [{"paths": [path], "validation_paths": [copy]}],
+    "whole source": lambda tmp, path, copy: [{"paths": [path]}, {"paths": [copy], "validation": 1}],
+    "other share": lambda tmp, path, copy: [{"paths": [path]}, {"paths": [copy], "validation": 0.5}],
+    "other rule": lambda tmp, path, copy: [
+        {"paths": [path], "validation": 0.4},
+        {"paths": [copy], "validation": 0.4, "validation_by": "tokens"},
+    ],
+    "column": lambda tmp, path, copy: of_users(tmp),
+    "several documents": lambda tmp, path, copy: in_twos(tmp),
+    "ready ids": lambda tmp, path, copy: as_ids(tmp, path),
+    "held out by a lender": lambda tmp, path, copy: [lent(tmp, copy, validation=0.5), {"paths": [path]}],
+    "borrowed copies": lambda tmp, path, copy: [lent(tmp, path), {"paths": [copy], "validation": 0.5}],
+    "borrowed copies of files": lambda tmp, path, copy: [lent(tmp, path), {"paths": [copy], "validation": 1}],
 }
 
 
-@pytest.mark.parametrize("name", COPIES)
-def test_a_stream_a_follower_and_the_dataset_drop_the_same_copies(tmp_path, name):
+def recipe_of(tmp_path, name):
     path, copy = write_jsonl(tmp_path / "a.jsonl", TEXTS), write_jsonl(tmp_path / "b.jsonl", [*TEXTS[::4], "Other."])
-    recipe = {"tokenizer": GPT2, "packing": "none", "unit_size": 2000, "sources": COPIES[name](path, copy)}
-    data = prebake.prepare(recipe, tmp_path / "out", workers=1)
+    return {"tokenizer": GPT2, "packing": "none", "unit_size": 2000, "sources": COPIES[name](tmp_path, path, copy)}
+
+
+def check_trained(data):
+    """The dataset's train texts, which are all but the held-out ones."""
     held_out, trained = set(texts_of(data.documents(split="validation"))), texts_of(data.documents())
     assert len(held_out) > 8 and set(trained) == {*TEXTS, "Other."} - held_out
-    dropped = sum(source["skips"].get("matches a held-out document", 0) for source in data.info()["sources"].values())
-    assert dropped == len(held_out - {"Other."})
-    assert read_texts(prebake.follow(tmp_path / "out")) == trained
+    assert any(source["skips"].get("matches a held-out document") for source in data.info()["sources"].values())
+    return trained
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_a_stream_a_follower_and_the_dataset_drop_the_same_copies(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(holding_out, "_LITTLE", 0)  # none of these depends on the input being tiny
+    data = prebake.prepare(recipe := recipe_of(tmp_path, name), tmp_path / "out", workers=1)
+    trained = check_trained(data)
+    for rows in (prebake.follow(tmp_path / "out"), prebake.stream(recipe, tmp_path / "cache", workers=1)):
+        assert read_texts(rows) == trained
+        batches = prebake.Batches(rows, 4)
+        next(iter(batches))
+        prebake.Batches(data.rows(), 4).load_state_dict(batches.state_dict())
+
+
+def test_other_records_that_give_the_same_ids_are_copies_too(tmp_path):
+    halves = [{"prompt": text[:4], "completion": text[4:]} for text in (*TEXTS, "Other.") if text[4] == " "]
+    paths = write_jsonl(tmp_path / "a.jsonl", [*TEXTS, "Other."]), write_jsonl(tmp_path / "b.jsonl", halves)
+    recipe = {"tokenizer": GPT2, "packing": "none", "validation": 0.3, "sources": [{"paths": [p]} for p in paths]}
+    trained = check_trained(prebake.prepare(recipe, tmp_path / "out", workers=1))
     assert read_texts(prebake.stream(recipe, tmp_path / "cache", workers=1)) == trained
+
+
+@pytest.mark.parametrize("name", ["other share", "other rule", "column", "several documents", "borrowed copies"])
+def test_what_is_too_large_to_read_first_is_prepared_and_not_streamed(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(holding_out, "_LITTLE", 0)
+    monkeypatch.setattr(holding_out, "_MOST", 100)
+    check_trained(prebake.prepare(recipe := recipe_of(tmp_path, name), tmp_path / "out", workers=1))
+    with pytest.raises(prebake.UsageError, match=r"copies of.*\n.*[Pp]repare this recipe"):
+        prebake.follow(tmp_path / "out")
+    with pytest.raises(prebake.UsageError, match=r"copies of.*\n.*[Pp]repare this recipe"):
+        prebake.stream(recipe, tmp_path / "cache", workers=1)
+
+
+@pytest.mark.parametrize("name", ["other share", "other rule", "column", "held out by a lender"])
+def test_one_share_and_one_rule_are_streamed_at_any_size(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(holding_out, "_LITTLE", 0)
+    monkeypatch.setattr(holding_out, "_MOST", 100)
+    recipe = recipe_of(tmp_path, name)
+    for source in (source for source in recipe["sources"] if "paths" in source):
+        source |= {"validation": 0.5, "validation_by": "prompt"}
+    trained = set(read_texts(prebake.stream(recipe, tmp_path / "cache", workers=1)))
+    held_out = set(read_texts(prebake.stream(recipe, tmp_path / "cache", split="validation", workers=1)))
+    assert len(held_out) > 8 and trained == {*TEXTS, "Other."} - held_out
+
+
+def test_a_small_source_is_read_first_beside_a_large_one(tmp_path, monkeypatch):
+    recipe = recipe_of(tmp_path, "other share")
+    monkeypatch.setattr(holding_out, "_LITTLE", 0)
+    monkeypatch.setattr(holding_out, "_MOST", (tmp_path / "b.jsonl").stat().st_size)
+    trained = check_trained(prebake.prepare(recipe, tmp_path / "out", workers=1))
+    assert read_texts(prebake.stream(recipe, tmp_path / "cache", workers=1)) == trained
+
+
+def test_a_late_record_of_several_documents_stops_a_stream(tmp_path):
+    recipe = {"tokenizer": GPT2, "packing": "none", "sources": in_twos(tmp_path, alone=TEXTS)}
+    check_trained(prebake.prepare(recipe, tmp_path / "out", workers=1))
+    for rows in (prebake.follow(tmp_path / "out"), prebake.stream(recipe, tmp_path / "cache", workers=1)):
+        with pytest.raises(prebake.UsageError, match=r"several documents.*\n.*validation_by"):
+            next(iter(rows))
+    recipe["sources"][0]["validation_by"] = "text"
+    held_out = set(read_texts(prebake.stream(recipe, tmp_path / "next", split="validation", workers=1)))
+    trained = set(read_texts(prebake.stream(recipe, tmp_path / "next", workers=1)))
+    assert held_out and trained == {*TEXTS, "Other."} - held_out
 
 
 def test_a_changed_validation_file_brings_copies_back_without_a_new_train_shard(tmp_path):
@@ -120,13 +221,6 @@ def test_a_changed_validation_file_brings_copies_back_without_a_new_train_shard(
     data = prebake.prepare(path, tmp_path / "out", validation_paths=[dev], **QUICK)
     assert ids_of(data.documents()) == gpt2_ids(TEXTS[:5] + TEXTS[20:])
     assert len(list((tmp_path / "out/shards").iterdir())) == 3
-
-
-def test_copies_that_only_the_finished_dataset_shows_are_dropped_too(tmp_path):
-    lender = prepared(tmp_path, "lender", TEXTS)
-    sources = [{"name": "old", "prepared": tmp_path / "lender"}, {"name": "new", "paths": [tmp_path / "lender.jsonl"]}]
-    data = prebake.prepare({"sources": sources}, tmp_path / "out", **QUICK)
-    assert texts_of(data.documents("new")) == texts_of(lender.documents())
 
 
 def test_two_streams_must_hold_out_the_same(tmp_path):

@@ -80,7 +80,7 @@ def borrowed_entry(source: Source, folder: Folder) -> SourceEntry:
         skips={},  # those were no records of this run
         records=0,
         notes=dict(sum((Counter(entry.notes) for entry in entries), Counter[str]())),
-        shards=[_borrowed(shard, url) for entry in entries for shard in entry.shards],
+        shards=[borrowed(shard, url) for entry in entries for shard in entry.shards],
         index=joined_indexes([entry.index for entry in entries]),
         repeats=UNSET,
         columns=_common_columns(entries),
@@ -95,7 +95,9 @@ def _common_columns(entries: Sequence[SourceEntry]) -> dict[str, ColumnFacts]:
     return {name: facts for name, facts in entries[0].columns.items() if (name, facts.type) in common}
 
 
-def _borrowed(shard: Shard, lender: str) -> Shard:
+def borrowed(shard: Shard, lender: str) -> Shard:
+    """A shard's entry with paths that name its lender."""
+
     def lent(path: str) -> str:
         folder, _, name = path.partition("/")
         return f"{folder}/{borrowed_name(name, lender)}"

@@ -1,11 +1,18 @@
 """Once all shards are built: drop the copies of held-out documents, and drop or count the duplicates."""
 
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from typing import Any
 
+import numpy as np
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from prebake import messages
+from prebake import files, messages
+from prebake.builder.borrowing import borrowed_entry
+from prebake.builder.indexing import indexed
+from prebake.builder.plan import BuildSettings
 from prebake.builder.progress import say
 from prebake.builder.queue import TaskQueue
 from prebake.builder.rejects import total
@@ -14,11 +21,13 @@ from prebake.builder.unit import UnitBuilder
 from prebake.dedupe.candidates import Piece
 from prebake.dedupe.census import count_repeats
 from prebake.dedupe.duplicates import drop_duplicates
-from prebake.dedupe.held_out import drop_copies
+from prebake.dedupe.held_out import drop_copies, without_copies
 from prebake.dedupe.signing import sign_shard
 from prebake.errors import DataError
 from prebake.recipe.schema import Split
+from prebake.store.folder import Folder
 from prebake.store.manifest import SourceEntry
+from prebake.store.outline import BORROWED
 
 
 def settle_drops(entries: list[SourceEntry], queue: TaskQueue) -> list[SourceEntry]:
@@ -35,7 +44,7 @@ def settle_drops(entries: list[SourceEntry], queue: TaskQueue) -> list[SourceEnt
         for piece, shard in zip(train, drop_duplicates(folder, pieces, threshold, queue.on_workers), strict=True):
             shards[piece.source][piece.position] = shard
         entries = [replace(entry, shards=own) for entry, own in zip(entries, shards, strict=True)]
-    # Workers have dropped the copies that are known in advance. These are the ones that only all shards can show.
+    # Workers have dropped the copies that could be known in advance. Only all shards show the others.
     left = iter(drop_copies(folder, [shard for entry in entries for shard in entry.shards], queue.on_workers))
     entries = [replace(entry, shards=list(islice(left, len(entry.shards)))) for entry in entries]
     if not recipe.dedupe:
@@ -50,6 +59,23 @@ def settle_drops(entries: list[SourceEntry], queue: TaskQueue) -> list[SourceEnt
             f"Every train document is dropped: {messages.by_reason(reasons)}.\n"
             "Check that the test sets and the validation files are not the train files."
         )
+    return entries
+
+
+def borrowed_without_copies(settings: BuildSettings, output: str) -> list[SourceEntry]:
+    """For a stream or a follower: the borrowed sources that hold copies of held-out documents, without those."""
+    folder, entries = Folder(files.join(output, BORROWED)), []
+    held_out = UnitBuilder(settings, output).held_out if settings.held_out.borrowers else np.zeros(0, np.int64)
+
+    def here(function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+        return threads.map(lambda call: function(folder, *call), calls)
+
+    with ThreadPoolExecutor(16) as threads:
+        for source in settings.held_out.borrowers:
+            entry = borrowed_entry(source, folder)
+            if (shards := list(here(without_copies, ((shard, held_out) for shard in entry.shards)))) != entry.shards:
+                entry = indexed(replace(entry, shards=shards), folder, settings.recipe.rows, settings.test_sets, here)
+                entries.append(replace(entry, index=None, shards=()))
     return entries
 
 

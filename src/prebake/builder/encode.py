@@ -93,6 +93,9 @@ def _lots(documents: DocumentBatch, source: Source, unit: Unit, parsed: Parsed, 
     own = columns[HASH].view(np.uint64) if rule == "tokens" else documents.with_images(_prompts(documents))
     _, firsts, members = np.unique(columns[RECORD], return_index=True, return_inverse=True)
     lots = own[firsts][members]  # a record's documents stay together
+    # The turns of a divided chat begin alike, so their own hashes agree wherever their ids do.
+    apart = (columns[RESULT] != columns[RESULT][firsts][members]) | (source.kind == "tokens")
+    tally.notes += Counter({messages.FOLLOWS_RECORD: int(np.count_nonzero(apart & (lots != own)))})
     if rule not in RULES and len(documents):
         read = list(map(parsed.records.__getitem__, columns[RECORD].tolist()))
         values = column_of(rule, values_of(read, rule), made_records(documents, tally))

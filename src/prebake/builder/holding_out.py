@@ -1,22 +1,44 @@
-"""The rule by which each source holds records out. A folder keeps it, or a rerun would train on what was held out."""
+"""The rule by which each source holds records out, and what keeps copies of those records from being trained.
 
+No train document may equal a held-out one, and a stream must know that of each document as it builds it. Where sources
+have one share and one rule, the hash sends equal documents to the same split. All other held-out documents are read
+first. Where that would take too long, only the finished dataset can drop the copies, and streams are refused.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from prebake import files, identity
+from prebake.builder.borrowing import borrowed, lent_sources
 from prebake.errors import StorageError
-from prebake.recipe.held_out import divides
-from prebake.recipe.schema import Recipe
+from prebake.messages import FOLLOWS_RECORD
+from prebake.readers import Task
+from prebake.recipe.held_out import RULES, divides
+from prebake.recipe.schema import Recipe, Source
 from prebake.store.folder import WORK
-from prebake.store.manifest import read_manifest
+from prebake.store.manifest import SourceEntry, read_manifest
 from prebake.store.sealed import read_json
+from prebake.store.shard import Shard
+from prebake.store.versions import read_version
 
 _MARK = f"{WORK}/validation_by.json"  # for a folder that has no manifest yet
 
+_LITTLE = 16 * 2**20  # bytes of input that are read first as a precaution
+_MOST = 256 * 2**20  # and where the hash cannot tell
+_LENT_SHARD = 64 * 2**10  # to read a borrowed shard's hashes takes about as long as to tokenize so many bytes
+
 
 def with_rules(recipe: Recipe, output: str | None) -> tuple[Recipe, list[str]]:
-    """The recipe with `validation_by` in just the sources that need it, and a sentence for each that the folder set."""
+    """The recipe with `validation_by` in just the sources that need it, and a sentence for each that the folder set.
+
+    A folder keeps its rules, or a rerun would train on what was held out.
+    """
     is_open = any(divides(source) and not source.validation_by for source in recipe.sources)
     former = _former_rules(output) if output and is_open else {}
     # A new source follows the others, so that equal documents still share a split.
@@ -50,3 +72,105 @@ def _former_rules(output: str) -> dict[str, str]:
     unmarked = rules_of_unfinished(output)  # asked first, since another rank may be marking the folder and building
     marked = read_json(files.join(output, _MARK), dict[str, str])
     return unmarked if marked is None else marked
+
+
+@dataclass(frozen=True)
+class ReadFirst:
+    """The held-out documents that are read before any train shard is built."""
+
+    tasks: tuple[Task, ...] = ()
+    shards: tuple[Shard, ...] = ()  # borrowed ones
+    borrowers: tuple[Source, ...] = ()  # whose train shards may hold copies of them
+    complete: bool = True  # they are all that is held out
+    refusal: str = ""  # why a stream cannot drop the copies, if it cannot
+
+
+class _Division(NamedTuple):
+    """How a source divides its documents. Two with one `rule` give equal documents the same hash."""
+
+    share: float
+    rule: tuple[str, bool] | None  # None if more than the document decides
+
+    def avoids(self, other: "_Division") -> bool:
+        """Whether the hash keeps all that the other may hold out from being trained here."""
+        same = self.rule is not None and self.rule == other.rule
+        return self.share == 1 or not other.share or (same and self.share >= other.share)
+
+
+def read_first(recipe: Recipe, tasks: Sequence[Task], several: Collection[int]) -> ReadFirst:
+    """`several` holds the numbers of the sources whose transforms make several documents of one record."""
+    if recipe.dedupe:  # it is never read before it is finished
+        return ReadFirst()
+    sources = recipe.sources
+    loans = {number: _loan(source) for number, source in enumerate(sources) if source.prepared}
+    own = [loans[n][0] if n in loans else {_division(source, n in several)} for n, source in enumerate(sources)]
+    holders = {number for number, divisions in enumerate(own) if any(one.share for one in divisions)}
+    whole = {number for number, source in enumerate(sources) if source.validation == 1 and number not in loans}
+
+    # Sources that divide alike are compared once. A lender has dropped the copies within its own source.
+    users: dict[_Division, set[int]] = defaultdict(set)
+    for number, divisions in enumerate(own):
+        for division in divisions:
+            users[division].add(number)
+    needed: set[int] = set()
+    borrowers: set[int] = set()
+    for trained, held_out in product(users, repeat=2):
+        if not trained.avoids(held_out):
+            needed |= {n for n in users[held_out] if n not in loans or users[trained] != {n}}
+            borrowers |= {n for n in users[trained] if n in loans and users[held_out] != {n}}
+
+    def chosen(numbers: set[int], borrowers: set[int]) -> tuple[ReadFirst, int]:
+        """What is read first, and about how many bytes of input that is. Validation files are read in any case."""
+        read = tuple(task for task in tasks if task.source in numbers)
+        size = sum(task.size * task.scale for task in read if borrowers or task.source not in whole)
+        size += _LENT_SHARD * sum(len(e.shards) for n in (numbers & loans.keys()) | borrowers for e in loans[n][1])
+        lent = ((sources[n], entry) for n in sorted(numbers & loans.keys()) for entry in loans[n][1] if size <= _MOST)
+        shards = (
+            borrowed(shard, s.prepared or "") for s, e in lent for shard in e.shards if shard.validation.documents
+        )
+        return ReadFirst(read, tuple(shards), tuple(sources[n] for n in sorted(borrowers)), numbers == holders), size
+
+    if holders and _may_agree(sources) and (everything := chosen(holders, set(loans)))[1] <= _LITTLE:
+        return everything[0]
+    if (least := chosen(needed, borrowers))[1] <= _MOST:
+        return least[0]
+    name, way_out = sources[min(needed - whole or needed)].name, "Prepare this recipe and open the result"
+    if not loans:
+        way_out += ", or hold out files with validation_paths in place of a share"
+    if not (loans or several):
+        way_out += ", or give all sources the same validation, with validation_by: prompt (or tokens, for ready ids)"
+    return ReadFirst(
+        refusal=f'A stream or a follower would train on copies of documents that source "{name}" holds out. Their hash '
+        "does not tell them where sources differ in validation or validation_by, where a column decides, or where a "
+        f"record gives several documents, and there is too much input to find them first.\n{way_out}."
+    )
+
+
+def _division(source: Source, several: bool) -> _Division:
+    rule = source.validation_by
+    # Ready ids have no text, so their prompts have other hashes.
+    return _Division(
+        source.validation,
+        (rule, rule == "prompt" and source.kind == "tokens") if rule in RULES and not several else None,
+    )
+
+
+def _loan(source: Source) -> tuple[set[_Division], list[SourceEntry]]:
+    """How a borrowed source was divided, and the lender's sources that make it up."""
+    lender = read_version(source.prepared or "", source.version)
+    entries = {entry.name: entry for entry in lent_sources(source, lender)}
+    divisions = set()
+    for written in (written for written in lender.recipe["sources"] if written["name"] in entries):
+        entry = entries[written["name"]]
+        theirs = replace(source, validation=written.get("validation", 0), validation_by=entry.validation_by)
+        divisions.add(_division(theirs, FOLLOWS_RECORD in entry.notes))
+        if entry.lenders and entry.totals["validation"].kept.documents:
+            divisions.add(_Division(1, None))
+    return divisions, list(entries.values())
+
+
+def _may_agree(sources: Sequence[Source]) -> bool:
+    """Whether records with different prompts may well give the same ids, or a record of ids may hold several."""
+    plain = [source for source in sources if not source.transform]
+    unlike = len({(source.kind, source.train_on) for source in sources}) > 1
+    return unlike or any(source.truncate or source.prepared or source.kind == "tokens" for source in plain)

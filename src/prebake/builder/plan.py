@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain, islice, pairwise
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from prebake import identity, readers
 from prebake.builder.exported import as_exported
+from prebake.builder.holding_out import ReadFirst, read_first
 from prebake.builder.images import plan_images
 from prebake.builder.inputs import Inputs
 from prebake.builder.keeping import text_columns
@@ -35,12 +37,13 @@ from prebake.records import columns
 from prebake.records.kinds import kind_of
 from prebake.records.recognition import describe, needed_columns, recognise
 from prebake.records.transform.code import TransformCode
+from prebake.records.transform.running import Skip, Transform
 from prebake.store.index import Listing, splits_of
 from prebake.tokenizer.spec import TokenizerSpec
 
 _SAMPLE_RECORDS = 1000  # at most: recognition takes a few, unless a transform drops them
 _SAMPLE_UNIT_SIZE = 256 * 1024
-_READ_FIRST = 16 * 2**20  # so little input can be searched for held-out documents without delaying a stream
+_TRIED_RECORDS = 100
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class BuildSettings:
 
     changes: Changes = dataclasses.field(default_factory=Changes)
     text_columns: tuple[tuple[str, ...], ...] = ()  # the kept ones whose cells of CSV stay strings
-    held_out: tuple[Task, ...] = ()  # no train document may equal one that these hold out
+    held_out: ReadFirst = dataclasses.field(default_factory=ReadFirst)
 
     @cached_property
     def settings_keys(self) -> list[str]:
@@ -81,7 +84,7 @@ class BuildSettings:
     def receipt_keys(self) -> list[str]:
         """Test sets, validation files, kept columns and images bear on receipts, while shards and companions stay."""
         keys = [identity.key_of(key, self.screen.reuse_key) if self.screen else key for key in self.reuse_keys]
-        held_out = [self.task_key(task) for task in self.held_out]
+        held_out = [*map(self.task_key, self.held_out.tasks), *(shard.checksum for shard in self.held_out.shards)]
         for number, source in enumerate(self.recipe.sources):
             if held_out and source.validation < 1:
                 keys[number] = identity.key_of(keys[number], identity.key_of(held_out))
@@ -154,6 +157,7 @@ def make_plan(inputs: Inputs) -> Plan:
     tasks: list[Task] = []
     as_text: list[tuple[str, ...]] = [()] * len(recipe.sources)
     warnings: dict[str, list[str]] = {}
+    several: set[int] = set()
     for number, (source, code) in enumerate(zip(recipe.sources, inputs.transforms, strict=True)):
         if source.prepared:  # it has no tasks
             recognised.append(source)
@@ -176,6 +180,8 @@ def make_plan(inputs: Inputs) -> Plan:
         warnings.setdefault(source.name, told).extend(partial_split_warnings(source.name, inputs.files[number]))
         alike = reads_validation_paths(recipe.sources, number)
         as_text[number] = as_text[number - 1] if alike else text_columns(first[0], source.keep)
+        if code and source.validation_by in RULES and _gives_several(source, first[0], inputs.tokenizer, code):
+            several.add(number)
         tasks += own
     refuse_mixed({source.name: source.kind or "text" for source in recognised})
     recipe, size = replace(recipe, sources=tuple(recognised)), sum(task.size * task.scale for task in tasks)
@@ -183,21 +189,7 @@ def make_plan(inputs: Inputs) -> Plan:
     tokenizer = inputs.tokenizer if any(s.images for s in recognised) else replace(inputs.tokenizer, processor=b"")
     screen = read_screen(recipe.decontaminate, inputs.test_files)
     settings = recipe, tokenizer, inputs.transforms, screen, size, warnings, inputs.changes
-    return Plan(BuildSettings(*settings, tuple(as_text), _held_out_tasks(recipe, tasks, size)), tasks)
-
-
-def _held_out_tasks(recipe: Recipe, tasks: list[Task], size: int) -> tuple[Task, ...]:
-    """The tasks whose held-out documents each worker learns before it builds a train shard.
-
-    A share needs no such help while one hash sends equal documents to the same split in all sources.
-    """
-    if recipe.dedupe:  # it is never read before it is finished
-        return ()
-    shares = {(source.validation, source.validation_by) for source in recipe.sources if source.validation < 1}
-    hash_decides = len(shares) == 1 and all(rule in (None, *RULES) for _, rule in shares)
-    with_shares = not hash_decides and size <= _READ_FIRST
-    chosen = [source.validation == 1 or (source.validation > 0 and with_shares) for source in recipe.sources]
-    return tuple(task for task in tasks if chosen[task.source])
+    return Plan(BuildSettings(*settings, tuple(as_text), read_first(recipe, tasks, several)), tasks)
 
 
 def columns_to_read(source: Source) -> frozenset[str] | None:
@@ -261,3 +253,13 @@ def _recognise(
     except BadRecord as bad:
         place, number, _ = first
         raise DataError(explain_record(place, number, bad)) from None
+
+
+def _gives_several(source: Source, unit: readers.Unit, tokenizer: TokenizerSpec, code: TransformCode) -> bool:
+    """Whether a transform makes several records of one of the first. A stream stops if it does so only later."""
+    transform = Transform(code, source, tokenizer)
+    for _, _, record in islice(unit.records(), _TRIED_RECORDS):
+        with suppress(Skip, BadRecord):
+            if not isinstance(record, BadRecord) and len(transform(record)) > 1:
+                return True
+    return False

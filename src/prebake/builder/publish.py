@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from prebake import files, identity
 from prebake.builder.borrowing import borrowed_entry
-from prebake.builder.dropping import settle_drops
+from prebake.builder.dropping import borrowed_without_copies, settle_drops
 from prebake.builder.holding_out import remember_rules
 from prebake.builder.indexing import index_of, indexed
 from prebake.builder.keeping import check_kept
@@ -193,8 +193,15 @@ def outline_of(output: str, plan: Plan) -> Outline:
                 **{name: column.tolist() for name, column in listing._asdict().items()},
             )
         )
-    tokenizer = tokenizer_entry(settings.tokenizer)
-    return Outline(recipe=recorded_recipe(settings), tokenizer=tokenizer, test_sets=settings.test_sets, sources=sources)
+    return Outline(
+        recipe=recorded_recipe(settings),
+        tokenizer=tokenizer_entry(settings.tokenizer),
+        test_sets=settings.test_sets,
+        sources=sources,
+        borrowed=borrowed_without_copies(settings, output),
+        knows_held_out=settings.held_out.complete,
+        refusal=settings.held_out.refusal,
+    )
 
 
 def publish_outline(output: str, plan: Plan, part: Part) -> None:

@@ -21,7 +21,7 @@ from prebake.builder.receipts import Receipts
 from prebake.builder.rejects import Rejected
 from prebake.builder.watching import watch_for_transform, watched_companion, write_watch_list
 from prebake.dedupe.disk_sort import computed
-from prebake.dedupe.held_out import held_out_hashes, without_copies
+from prebake.dedupe.held_out import held_out_hashes, lent_hashes, without_copies
 from prebake.documents import HASH, RECORD
 from prebake.errors import BadRecord, StorageError
 from prebake.order.arrays import Ints
@@ -85,8 +85,8 @@ class UnitBuilder:
     def build_unit(self, source: int, unit: Unit) -> BuiltUnit:
         built = self._stored_unit(source, unit)
         shard = self.screen(built.shard)
-        if self.settings.held_out and shard.train.documents:
-            shard = without_copies(copy.copy(self.folder), shard, self._held_out)
+        if shard.train.documents:
+            shard = without_copies(copy.copy(self.folder), shard, self.held_out)
         return replace(built, shard=shard)
 
     def screen(self, shard: Shard) -> Shard:
@@ -159,11 +159,11 @@ class UnitBuilder:
         return [made(index).get(result, {}) for index, result in zip(indices.tolist(), results.tolist(), strict=True)]
 
     @functools.cached_property
-    def _held_out(self) -> Ints:
-        """The sorted hashes of the documents that the plan's `held_out` tasks hold out."""
-        tasks = list(self.settings.held_out)
+    def held_out(self) -> Ints:
+        """The sorted hashes of the held-out documents that are read first."""
+        tasks, lent = list(self.settings.held_out.tasks), self.settings.held_out.shards
         random.Random().shuffle(tasks)  # so that workers take different ones, and find the others done
-        return np.unique(np.concatenate(list(map(self._held_out_by, tasks))))
+        return np.unique(np.concatenate([lent_hashes(self.folder, lent), *map(self._held_out_by, tasks)]))
 
     def _held_out_by(self, task: Task) -> Ints:
         def of_unit(unit: Unit) -> Ints:

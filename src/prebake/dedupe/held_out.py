@@ -2,20 +2,21 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from prebake import messages
-from prebake.dedupe.disk_sort import OnWorkers
+from prebake import identity, messages
+from prebake.dedupe.disk_sort import OnWorkers, computed
 from prebake.documents import HASH
 from prebake.order.arrays import Ints
 from prebake.store.companion import CompanionReader
 from prebake.store.drops import Drop, dropped_documents, with_drops
 from prebake.store.folder import SIGNATURES, Folder
 from prebake.store.shard import Shard, ShardReader
-from prebake.store.tensors import Stored, TensorFile, serialize
+from prebake.store.tensors import Serialized, Stored, TensorFile, serialize
 
 _BATCH_SHARDS = 512
 
@@ -32,7 +33,6 @@ def without_copies(folder: Folder, shard: Shard, held_out: Ints) -> Shard:
 
 def drop_copies(folder: Folder, shards: Sequence[Shard], on_workers: OnWorkers) -> list[Shard]:
     """All the shards of a dataset, with no train document left that equals a held-out one in any of them."""
-
     if not (holding := [shard for shard in shards if shard.validation.documents]):
         return list(shards)
     hashes = np.unique(np.concatenate(in_batches(folder, on_workers, held_out_hashes, holding)))
@@ -52,6 +52,18 @@ def in_batches(
 
 def held_out_hashes(folder: Folder, shards: Sequence[Shard]) -> Ints:
     return np.concatenate([_hashes(folder, shard)[shard.train.documents :] for shard in shards])
+
+
+def lent_hashes(folder: Folder, shards: Sequence[Shard]) -> Ints:
+    """The `held_out_hashes` of borrowed shards. They are kept in the folder, since the lender may be far away."""
+
+    def hashes() -> Serialized:
+        with ThreadPoolExecutor(16) as threads:
+            each = threads.map(lambda shard: held_out_hashes(folder, [shard]), shards)
+            return serialize({HASH: np.concatenate(list(each))}, {})
+
+    key = identity.key_of([shard.checksum for shard in shards])
+    return computed(folder, f"{SIGNATURES}/held-out-{key}", hashes).read(HASH) if shards else np.zeros(0, np.int64)
 
 
 def _without_copies(folder: Folder, shards: Sequence[Shard], held_out: Stored | Ints) -> list[Shard]:

@@ -10,12 +10,13 @@ from prebake import files
 from prebake.identity import checksum_of
 from prebake.places import Place
 from prebake.store.folder import WORK, Folder
-from prebake.store.manifest import TokenizerEntry
+from prebake.store.manifest import SourceEntry, TokenizerEntry
 from prebake.store.sealed import read_sealed
 from prebake.store.shard import Shard
 
 RECEIPTS = f"{WORK}/receipts"
 OUTLINES = f"{WORK}/outlines"
+BORROWED = f"{WORK}/borrowed"
 
 
 class FirstValue(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -81,6 +82,9 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: TokenizerEntry
     test_sets: str  # a hash of their items
     sources: list[SourceOutline]
+    borrowed: list[SourceEntry] = []  # those that lose copies of held-out documents. Their files lie in BORROWED
+    knows_held_out: bool = True  # the workers read all held-out documents first
+    refusal: str = ""  # why it cannot be read before it is finished, if so
 
 
 def outline_path(version: str) -> str:

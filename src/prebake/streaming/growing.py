@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from prebake import files
 from prebake.builder.keeping import check_kept
 from prebake.builder.rejects import check_bad_records, count_records, reject_lines, total
-from prebake.errors import printable
+from prebake.errors import UsageError, printable
 from prebake.loading.sources import OutlinedSource, Unit
-from prebake.messages import BAD_RECORD, STATISTICS, advice_on
+from prebake.messages import BAD_RECORD, FOLLOWS_RECORD, STATISTICS, advice_on
 from prebake.recipe.schema import Recipe
 from prebake.runtime.rank import is_first_rank
 from prebake.store.folder import REJECTS, Folder
@@ -27,7 +27,7 @@ class GrowingSource(OutlinedSource):
     ) -> None:
         super().__init__(folder, outline, source, version)
         self._settings = next(each for each in recipe.sources if each.name == source.name)
-        self.recipe, self._notes = recipe, notes
+        self.recipe, self._notes, self._knows_held_out = recipe, notes, outline.knows_held_out
         self._counted: set[tuple[int, int]] = set()
         self._records: Counter[str] = Counter()
         self._told: set[str] = set()
@@ -35,6 +35,12 @@ class GrowingSource(OutlinedSource):
         self._types: dict[str, str] = {}  # of its kept columns
 
     def tell(self, units: Mapping[tuple[int, int], Unit], counts: Counter[str], ends_pass: bool) -> None:
+        if not self._knows_held_out and any(u.built and FOLLOWS_RECORD in u.built.notes for u in units.values()):
+            raise UsageError(
+                f'Source "{self.base}" has a record that gives several documents, which are held out together. So a '
+                "stream or a follower cannot tell their copies by the hash, and would train on them.\n"
+                "Prepare this recipe and open the result, or set validation_by to a column, or use validation_paths."
+            )
         new = {number: unit.built for number, unit in units.items() if unit.built and number not in self._counted}
         built = list(new.values())
         self._counted.update(new)

@@ -16,7 +16,7 @@ from prebake.builder.plan import announce, make_plan
 from prebake.builder.publish import holds_another_recipe, outline_of, store_tokenizer
 from prebake.builder.queue import check_executor
 from prebake.builder.screening import announce_test_sets
-from prebake.errors import UsageError
+from prebake.errors import UsageError, printable
 from prebake.loading.choosing import choose
 from prebake.loading.order import Order, checked_split
 from prebake.loading.sources import Data, Source, StoredSource
@@ -28,7 +28,7 @@ from prebake.store.cache import ChunkCache
 from prebake.store.folder import WORK, Folder
 from prebake.store.index import stored_sizes
 from prebake.store.manifest import opened_in, version_of
-from prebake.store.outline import Outline, outline_path
+from prebake.store.outline import BORROWED, Outline, outline_path
 from prebake.store.versions import read_version
 from prebake.streaming.listing import SharedListing
 from prebake.streaming.source import Stream, StreamedSource
@@ -113,7 +113,9 @@ def _check_other_split(stream: Stream, split: Split) -> None:
 
 def data_of(folder: Folder, outline: Outline, recipe: Recipe, growing: Sequence[Source], cache: ChunkCache) -> Data:
     """The sources of a build. A borrowed one is read from its lender, through the `cache` if that is remote."""
-    sources = {source.name: source for source in growing}
+    if outline.refusal:
+        raise UsageError(printable(outline.refusal))
+    sources, changed = {source.name: source for source in growing}, {entry.name: entry for entry in outline.borrowed}
     for source in (source for source in recipe.sources if source.prepared):
         lender = read_version(url := source.prepared or "", source.version)
         remote = any(map(files.is_remote, [url, *(further.url for further in lender.lenders())]))
@@ -124,6 +126,9 @@ def data_of(folder: Folder, outline: Outline, recipe: Recipe, growing: Sequence[
                 f'Source "{source.name}" borrows several sources, which a stream or a follower cannot merge.\n'
                 f"List it once for each, with `source` set to one of: {', '.join(e.name for e in (entry, *others))}."
             )
+        if source.name in changed:
+            theirs, entry = Folder(folder.join(BORROWED), theirs.cache or folder.cache), changed[source.name]
+            entry = opened_in(theirs, replace(lender, sources=[entry])).sources[0]
         sources[source.name] = StoredSource(theirs, replace(entry, name=source.name), version_of(lender))
     return Data(folder, outline.tokenizer.used_by(outline.recipe), list(sources.values()))
 
