@@ -162,6 +162,13 @@ LAYOUTS = {
 
 
 CACHED, CACHE_POINT = {"cache_control": {"type": "ephemeral"}}, {"cachePoint": {"type": "default"}}
+FOR_THE_SERVER = {
+    "type": "custom",
+    "defer_loading": False,
+    "eager_input_streaming": True,
+    "allowed_callers": ["direct"],
+}
+DIRECT = {"caller": {"type": "direct"}}
 
 
 def changed(name, path, change):
@@ -185,6 +192,9 @@ LAYOUTS |= {
     "anthropic with cached tools": changed("anthropic", ["tools", 0], lambda tool: tool | CACHED),
     "anthropic with a cached message": changed("anthropic", ["messages", 0], lambda message: message | CACHED),
     "anthropic with results in another order": changed("anthropic", ["messages", 2, "content"], swapped),
+    "anthropic with a custom tool": changed("anthropic", ["tools", 0], lambda tool: tool | FOR_THE_SERVER),
+    "anthropic with a direct call": changed("anthropic", ["messages", 1, "content", 2], lambda use: use | DIRECT),
+    "responses with a final answer": changed("responses", ["input", -1], lambda one: one | {"phase": "final_answer"}),
     "bedrock with cached tools": changed("bedrock", ["toolConfig", "tools"], lambda tools: [*tools, CACHE_POINT]),
     "bedrock with a cached system prompt": changed("bedrock", ["system"], lambda parts: [*parts, CACHE_POINT]),
     "gemini with results without a role": changed("gemini", ["contents", 2], lambda turn: {"parts": turn["parts"]}),
@@ -362,3 +372,122 @@ def test_a_table_gives_the_columns_beside_a_chat_and_an_edit_of_them_is_noticed(
         return int(data.documents()[0].loss_mask.sum())
 
     assert (trained([0, 0, 0, 1]), trained([0, 1, 0, 1])) == (2, 4)
+
+
+# The types in the typed parameters of the makers' own libraries, anthropic 2.25 and openai 3.76, that are not read.
+ANTHROPIC_BLOCKS = [
+    "document",
+    "search_result",
+    "server_tool_use",
+    "web_search_tool_result",
+    "web_fetch_tool_result",
+    "code_execution_tool_result",
+    "bash_code_execution_tool_result",
+    "text_editor_code_execution_tool_result",
+    "tool_search_tool_result",
+    "container_upload",
+    "advisor_tool_result",
+    "mcp_tool_use",
+    "mcp_tool_result",
+    "compaction",
+    "tool_addition",
+    "tool_removal",
+    "mcp_tool_listing",
+    "fallback",
+]
+ANTHROPIC_RESULTS = ["image", "search_result", "document", "tool_reference", "browser_state"]
+RESPONSES_PARTS = ["input_image", "input_file", "input_audio"]
+RESPONSES_ITEMS = [
+    "file_search_call",
+    "computer_call",
+    "computer_call_output",
+    "web_search_call",
+    "tool_search_call",
+    "tool_search_output",
+    "additional_tools",
+    "configuration_update",
+    "reasoning_deadline",
+    "current_time_reminder",
+    "clock_call",
+    "clock_call_output",
+    "compaction",
+    "image_generation_call",
+    "code_interpreter_call",
+    "local_shell_call",
+    "local_shell_call_output",
+    "shell_call",
+    "shell_call_output",
+    "apply_patch_call",
+    "apply_patch_call_output",
+    "mcp_list_tools",
+    "mcp_approval_request",
+    "mcp_approval_response",
+    "mcp_call",
+    "custom_tool_call",
+    "custom_tool_call_output",
+    "compaction_trigger",
+    "item_reference",
+    "program",
+    "program_output",
+    "video_metadata_call",
+    "video_read_call",
+    "video_metadata_call_output",
+    "video_read_call_output",
+]
+
+
+def test_each_type_that_is_not_read_is_refused_by_name():
+    def one(kind):
+        role = {"role": "developer"} if kind == "additional_tools" else {}
+        return {"type": kind, "id": "x", "name": "forecast", "content": "Text.", "output": "Text.", **role}
+
+    places = [
+        (ANTHROPIC_BLOCKS, "anthropic", ["messages", 1, "content"], True),
+        (ANTHROPIC_RESULTS, "anthropic", ["messages", 2, "content", 0, "content"], False),
+        (RESPONSES_PARTS[1:], "responses", ["input", 0, "content"], True),
+        (RESPONSES_PARTS, "responses", ["input", 5, "output"], False),
+        (RESPONSES_ITEMS, "responses", ["input"], True),
+    ]
+    for kinds, layout, path, beside_others in places:
+        for kind in kinds:
+            record = changed(layout, path, lambda old: [*old * beside_others, one(kind)])  # noqa: B023
+            assert f'of type "{kind}" is not supported' in refusal(record)
+
+
+@pytest.mark.parametrize(
+    ("layout", "path", "keys", "named"),
+    [
+        ("anthropic", ["messages", 1, "content", 2], {"toolset_name": "browser"}, "toolset_name"),
+        ("anthropic", ["messages", 1, "content", 2], {"caller": {"type": "code_execution_20250825"}}, "caller"),
+        ("anthropic", ["messages", 2, "content", 0], {"status": "running"}, "running"),
+        ("anthropic", ["messages", 3], {"type": "message", "stop_reason": "max_tokens"}, "cut off"),
+        ("anthropic", ["messages", 0], {"role": "system", "clear_at": "next_user_message"}, "clear_at"),
+        ("responses", ["input", 3], {"namespace": "weather"}, "namespace"),
+        ("responses", ["input", 3], {"status": "in_progress"}, "cut off"),
+        ("responses", ["input", 2], {"status": "incomplete"}, "cut off"),
+    ],
+)
+def test_a_key_that_changes_what_an_entry_means_is_refused(layout, path, keys, named):
+    assert named in refusal(changed(layout, path, lambda entry: entry | keys))
+
+
+def test_a_reply_that_was_cut_off_may_be_switched_off():
+    cut = reply("So", type="message", status="incomplete", weight=0)
+    assert document({"input": [user("Sum?"), cut, user("Go on."), reply("Four.")]}).count("⟦") == 1
+
+
+def test_a_failed_result_is_an_error():
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ ' Error.' if m.is_error }}<|im_end|>{% endfor %}"
+    template += "{{ 'assistant: ' if add_generation_prompt }}"
+    failed = {"type": "tool_result", "tool_use_id": "a", "content": "No.", "status": "failed"}
+    assert "No. Error." in document(
+        {"messages": [user("Rain?"), reply("Wait."), user([failed]), reply("Sorry.")]}, template
+    )
+
+
+def test_reasoning_in_several_parts_or_items_is_one_text_of_paragraphs():
+    def item(*texts):
+        return {"type": "reasoning", "summary": [{"type": "summary_text", "text": one} for one in texts]}
+
+    expected = document({"messages": [user("Sum?"), reply("Four.", reasoning="One.\n\nTwo.\n\nThree.")]})
+    assert document({"input": [user("Sum?"), item("One.", "Two."), item("Three."), reply("Four.")]}) == expected

@@ -44,9 +44,13 @@ def switch_parts_off(turn: Turn, parts: list[Part], rest: Message) -> None:
 def join_replies(first: Turn, second: Turn) -> bool:
     """Add `second` to `first` if they are one reply: reasoning, text and calls in that order, in several messages."""
     one, two = first.message, second.message
-    if one["role"] != "assistant" or two["role"] != "assistant" or "reasoning" in two:
+    if one["role"] != "assistant" or two["role"] != "assistant":
         return False
     only_thinks = "reasoning" in one and "tool_calls" not in one and not one["content"].strip()
+    if "reasoning" in two:
+        if not only_thinks or first.trained != second.trained or first.holes or second.holes:
+            return False
+        two = two | {"reasoning": f"{one['reasoning']}\n\n{two['reasoning']}"}
     only_calls = "tool_calls" in two and not two["content"].strip()
     if not (only_thinks or only_calls) or "function_calls" in one:
         return False

@@ -23,6 +23,13 @@ _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _REASONING_TYPES = (*REASONING_KEYS, "summary_text", "reasoning_text")
 _OTHER_MEDIA = ("inlinedata", "inline_data", "filedata", "file_data", "document")  # Gemini's and Bedrock's
 _ID_KEYS = ("call_id", "tool_call_id", "tool_use_id", "tooluseid", "toolcallid", "id")
+# What Anthropic's and OpenAI's results may hold besides text and images. As JSON it would be an id or base64.
+_RESULT_BLOCKS = ("document", "search_result", "tool_reference", "browser_state", "input_file")
+_CUT_OFF = ("incomplete", "in_progress", "max_tokens", "model_context_window_exceeded")
+_FOR_THE_SERVER = (CACHE_CONTROL, "allowed_callers", "defer_loading", "eager_input_streaming")  # in a tool
+_NO_PLACE = (
+    "Chat templates have no place for it. Rewrite it as text or as a function's call, or drop it, in a transform"
+)
 
 
 class Part(NamedTuple):
@@ -40,6 +47,10 @@ def _first(keys: Keys, names: tuple[str, ...]) -> Any:
 def _call(keys: Keys) -> Part:
     if "name" not in keys:  # the call is the part's value, as an object or as JSON text
         return Part("call", _first(keys, ("value", "content", "text")) or keys)
+    caller = keys.get("caller")
+    by_code = ["caller"] if isinstance(caller, dict) and caller.get("type") not in (None, "direct") else []
+    for key in (*filter(keys.get, ("namespace", "toolset_name")), *by_code):
+        raise BadRecord(f"a call with the {key} {excerpt(keys[key])} is not supported", _NO_PLACE)
     arguments = _first(keys, ("arguments", "input", "args", "parameters"))
     return Part("call", {"id": _first(keys, _ID_KEYS), "name": keys["name"], "arguments": arguments})
 
@@ -48,12 +59,24 @@ def _result(keys: Keys) -> Part:
     body = _first(keys, ("content", "output", "response", "result", "value", "text"))
     if "tooluseid" in keys and isinstance(body, list):  # Bedrock's blocks have no type
         body = [{"type": "text", **fields(block, "a part of the content")} for block in body]
+    if isinstance(body, list) and not keys.keys().isdisjoint(("tool_use_id", "call_id")):
+        read_parts([block for block in body if isinstance(block, dict) and block.get("type") in _RESULT_BLOCKS])
+    if keys.get("status") == "running":
+        raise BadRecord('a result with the status "running" is not supported', _NO_PLACE)
     message = {"role": "tool", "content": body, "tool_call_id": _first(keys, _ID_KEYS), "name": keys.get("name")}
-    return Part("result", message | {"is_error": keys.get("is_error") or keys.get("status") == "error" or None})
+    return Part(
+        "result", message | {"is_error": keys.get("is_error") or keys.get("status") in ("error", "failed") or None}
+    )
 
 
 def _bedrock_reasoning(keys: Keys) -> Part:
     return Part("reasoning", fields(keys.get("reasoningtext", {}), "the reasoning").get("text", ""))
+
+
+def _reasoning(item: Keys) -> Keys:
+    """The parts of OpenAI's reasoning are paragraphs."""
+    texts = (part.value for part in read_parts(item.get("content") or item.get("summary") or []))
+    return {"role": "assistant", "reasoning": "\n\n".join(filter(None, texts))}
 
 
 # Content parts that are more than text, by their type or by the key that holds them.
@@ -76,7 +99,7 @@ _PARTS: dict[str, Callable[[Keys], Part]] = {
 _ITEMS: dict[str, Callable[[Keys], Keys]] = {
     "function_call": lambda item: {"role": "assistant", "tool_calls": [_call(item).value]},
     "function_call_output": lambda item: fields(_result(item).value, "a message"),
-    "reasoning": lambda item: {"role": "assistant", "content": item.get("content") or item.get("summary") or []},
+    "reasoning": _reasoning,
 }
 
 # What holds tool definitions in place of OpenAI's `function`, and where they keep their parameters.
@@ -86,15 +109,34 @@ _SCHEMA_KEYS = ("input_schema", "inputschema", "parametersjsonschema", "paramete
 
 def as_message(keys: Keys) -> Keys | None:
     """An entry of a list of messages with a role, or None for reasoning that is only there in encrypted form."""
-    kind = keys.get("type")
+    kind, has_role = keys.get("type"), "role" in keys or "from" in keys
+    if keys.get("clear_at") == "next_user_message":
+        raise BadRecord('a message that is shown for one turn only ("clear_at") is not supported', _NO_PLACE)
+    if kind in ("message", "reasoning", "function_call") and keys.get("role", "assistant") == "assistant":
+        _check_finished(keys)
+    if keys.get("phase") == "final_answer":  # as every reply is in other layouts
+        del keys["phase"]
     if kind == "message":
         return {key: value for key, value in keys.items() if key not in ("type", "id", "status")}
-    if "parts" in keys and keys.keys().isdisjoint(("role", "from")):  # Gemini gives a tool's result no role
+    if "parts" in keys and not has_role:  # Gemini gives a tool's result no role
         return keys | {"role": "user"}
-    if "role" in keys or "from" in keys or not isinstance(kind, str) or kind not in _ITEMS:
+    if not isinstance(kind, str) or (has_role and kind != "additional_tools"):
         return keys
+    if kind not in _ITEMS:
+        way_out = f'{_NO_PLACE}. If it is a message, give it a "role"'
+        raise BadRecord(f"an item of type {excerpt(kind)} is not supported", way_out)
     message = _ITEMS[kind](keys) | {key: keys[key] for key in SWITCHES if key in keys}
-    return None if kind == "reasoning" and not message["content"] else message
+    return None if kind == "reasoning" and not message["reasoning"] else message
+
+
+def _check_finished(keys: Keys) -> None:
+    """A reply that the server cut off would teach the model to stop there."""
+    for key in ("status", "stop_reason"):
+        if keys.get(key) in _CUT_OFF and is_trained(keys):
+            raise BadRecord(
+                f"this reply was cut off: its {key} is {excerpt(keys[key])}",
+                'Give it "weight": 0, or to train it as it is, remove that key, in a transform',
+            )
 
 
 def holds_parts(body: Any) -> bool:
@@ -132,7 +174,10 @@ def _read_part(entry: Any) -> Part:
             text = json.dumps(keys["json"], ensure_ascii=False, default=str)
         part = Part("reasoning" if kind in _REASONING_TYPES or keys.get("thought") is True else "content", text)
     else:
-        raise BadRecord(f"a content part of type {excerpt(kind)} is not supported", TEXT_ONLY)
+        is_medium = any(word in kind for word in (*MEDIA_KEYS, *_OTHER_MEDIA))
+        raise BadRecord(
+            f"a content part of type {excerpt(kind)} is not supported", TEXT_ONLY if is_medium else _NO_PLACE
+        )
     if part.kind in ("content", "reasoning") and not isinstance(part.value, str):
         raise BadRecord(f"the content should be text or a list of text parts, not {excerpt(entry)}")
     return part if is_trained(keys) else part._replace(trained=False)
@@ -144,12 +189,13 @@ def tool_definitions(tool: Keys) -> list[Keys]:
         inner = held if isinstance(held, list) else [held]
         found = [definition for entry in inner for definition in tool_definitions(fields(entry, "a tool"))]
         return [_with_json_types(definition) for definition in found]
-    tool = {key: value for key, value in tool.items() if key != CACHE_CONTROL}
+    tool = {key: value for key, value in tool.items() if key not in _FOR_THE_SERVER}
     if "name" not in tool or "parameters" in tool or (key := next(filter(tool.get, _SCHEMA_KEYS), None)) is None:
         return [tool]
     schema = tool[key]
     schema = schema["json"] if isinstance(schema, dict) and schema.keys() == {"json"} else schema
-    return [{**{name: value for name, value in tool.items() if name != key}, "parameters": schema}]
+    left_out = (key, "type") if tool.get("type") == "custom" else (key,)  # Anthropic's word for a function
+    return [{**{name: value for name, value in tool.items() if name not in left_out}, "parameters": schema}]
 
 
 def _with_json_types(schema: Any) -> Any:
