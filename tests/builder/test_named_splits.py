@@ -2,6 +2,7 @@
 
 import pickle
 
+import datasets
 import pytest
 
 import prebake
@@ -87,3 +88,13 @@ def test_a_stream_divides_them_alike(tmp_path):
     for split, name in (("train", "train.jsonl"), ("validation", "dev.jsonl")):
         rows = prebake.stream(folder, tmp_path / "cache", split=split, tokenizer=GPT2, workers=1)
         assert [row["input_ids"].tolist() for row in pickle.loads(pickle.dumps(rows))] == expected([name])
+
+
+@pytest.mark.parametrize("names", [("train", "validation", "test"), ("train", "test")])
+def test_a_saved_dataset_is_divided_as_a_folder_is(tmp_path, names):
+    splits = {name: datasets.Dataset.from_dict({"text": [text_of(name)]}) for name in names}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    data = prebake.prepare(tmp_path / "saved", tmp_path / "out", tokenizer=GPT2, workers=1)
+    assert ids_of(data.documents()) == expected(["train"])
+    assert ids_of(data.documents(split="validation")) == expected(names[1:-1])
+    assert run_here("verify", tmp_path / "out", "--retokenize").returncode == 0

@@ -47,6 +47,16 @@ def recipe(tmp_path_factory):
     return {"tokenizer": path, "end_token": "<|endoftext|>", "unit_size": 4000, "sources": [{"dataset": DATASET}]}
 
 
+def test_only_the_train_split_is_trained_and_another_may_be_held_out(hub, recipe, tmp_path, threaded_workers):
+    splits = {"train": TEXTS[:50], "validation": TEXTS[40:60], "test": TEXTS[60:70]}
+    hub.commit({f"data/{name}-00000-of-00001.parquet": as_parquet(texts) for name, texts in splits.items()})
+    assert ids_of(prebake.prepare(recipe, tmp_path / "a", workers=1).documents()) == gpt2_ids(TEXTS[:50])
+    sources = [*recipe["sources"], {"name": "dev", "dataset": DATASET, "split": "validation", "validation": 1}]
+    data = prebake.prepare(recipe | {"sources": sources}, tmp_path / "b", workers=1)
+    assert ids_of(data.documents()) == gpt2_ids(TEXTS[:40])
+    assert ids_of(data.documents(split="validation")) == gpt2_ids(TEXTS[40:60])
+
+
 def as_a_new_process(hub):
     remote._clients.clear()
     hub.forget()

@@ -97,9 +97,23 @@ def _with_named_splits(
             chosen.append((held_out_source(source, source.paths), held_out))
             others -= set(held_out)
             told.append(f'Source "{source.name}": held out for validation, by name: {some_names(held_out)}')
+        elif wanted == "train" and (saved := _saved_validation(recipe, number)):
+            chosen.append((held_out_source(source, source.paths), saved))
+            told.append(f'Source "{source.name}": its saved split for validation is held out')
         if others:
             told.append(f'Source "{source.name}": not trained on, by name: {some_names(sorted(others))}')
     return replace(recipe, sources=tuple(source for source, _ in chosen)), [found for _, found in chosen], tuple(told)
+
+
+def _saved_validation(recipe: Recipe, number: int) -> list[FileInfo]:
+    """The validation split of a saved DatasetDict, unless the recipe has its own use for that folder or other files."""
+    source = recipe.sources[number]
+    if len(source.paths) != 1 or sum(s.paths == source.paths or s.name == source.name for s in recipe.sources) > 1:
+        return []
+    with suppress(UsageError):  # it lacks that split
+        if os.path.isfile(os.path.join(source.paths[0], "dataset_dict.json")):
+            return readers.list_files(held_out_source(source, source.paths))
+    return []
 
 
 def _without_validation_files(recipe: Recipe, listed: list[list[FileInfo]]) -> list[list[FileInfo]]:
