@@ -38,12 +38,18 @@ def _prepare(recipe: RecipeLike, out: Path, workers: int | None, executor: str, 
     from prebake.builder import prepare as pipeline
     from prebake.builder.prepare import summarize
     from prebake.builder.progress import say
+    from prebake.files import unstored
     from prebake.loading.dataset import dataset_of
     from prebake.loading.warnings import show_warnings
     from prebake.runtime.rank import is_first_rank
 
     output = files.absolute(out)
-    outcome = pipeline.prepare(load_recipe(recipe, settings, output), output, workers=workers, executor=executor)
+    loaded = load_recipe(recipe, settings, output)
+    try:
+        outcome = pipeline.prepare(loaded, output, workers=workers, executor=executor)
+    finally:
+        for path in (path for source in loaded.sources for path in source.paths):
+            unstored.release(path)
     if not outcome.unchanged:
         say(summarize(outcome, output))
     assert outcome.manifest

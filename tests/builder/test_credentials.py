@@ -1,6 +1,9 @@
 """Credentials among a transform's arguments, and records that it removes."""
 
 import json
+import pickle
+import subprocess
+import sys
 
 import pyarrow as pa
 import pytest
@@ -36,7 +39,9 @@ def test_they_reach_the_transform_and_no_file(tmp_path, threaded_workers):
 
 
 @pytest.mark.parametrize("hold", [list, pa.Table.from_pylist])
-def test_records_that_a_transform_removes_reach_no_file(tmp_path, hold):
+def test_records_that_a_transform_removes_reach_no_file(tmp_path, hold, monkeypatch):
+    monkeypatch.setenv("PREBAKE_CACHE", str(tmp_path / "machine"))
+
     def tidy(record):
         return None if "hunter2" in record["text"] else {"text": record["text"]}
 
@@ -47,6 +52,12 @@ def test_records_that_a_transform_removes_reach_no_file(tmp_path, hold):
     assert ids_of(documents) == gpt2_ids(texts)
     assert documents[-1].origin.line == 901
     rows = prebake.stream(records, tmp_path / "cache", packing="none", **settings)
+    code = (
+        "import json, pickle, sys; print(json.dumps([r['input_ids'].tolist() for r in pickle.load(sys.stdin.buffer)]))"
+    )
+    another = subprocess.run([sys.executable, "-c", code], input=pickle.dumps(rows), stdout=subprocess.PIPE, check=True)
+    assert sorted(json.loads(another.stdout)) == sorted(gpt2_ids(texts))
     assert sorted(row["input_ids"].tolist() for row in rows) == sorted(gpt2_ids(texts))
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+    assert not list(tmp_path.glob("*/.prebake/records"))
     assert "had records from Python" in run_here("verify", tmp_path / "out", "--retokenize").stderr

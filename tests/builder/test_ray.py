@@ -175,6 +175,23 @@ def test_workers_need_neither_the_tokenizer_nor_the_transform(cluster, tmp_path)
     assert ids_of(prebake.open(tmp_path / "out").documents()) == gpt2_ids([text.upper() for text in TEXTS])
 
 
+FROM_PYTHON = """
+import sys, prebake
+from prebake.files import unstored
+unstored._identity = lambda path: ()  # no worker can open the records, as on another machine
+records = [{"text": f"line {number}"} for number in range(900)]
+settings = {"validation_records": records[:5], "transform": lambda r: {"text": r["text"].upper()}, "unit_size": "5kB"}
+prebake.prepare(records, sys.argv[1], tokenizer=sys.argv[2], executor="ray", **settings)
+"""
+
+
+@pytest.mark.slow
+def test_records_that_are_not_stored_are_sent_to_the_workers(cluster, tmp_path):
+    command = [sys.executable, "-c", FROM_PYTHON, tmp_path / "out", GPT2]
+    subprocess.run(command, env={**os.environ, **cluster.environment}, check=True)
+    assert ids_of(prebake.open(tmp_path / "out").documents()) == gpt2_ids([f"LINE {n}" for n in range(5, 900)])
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a path that differs between processes")
 def test_a_path_that_one_node_cannot_see_is_reported_before_any_work(cluster, second_node, tmp_path):

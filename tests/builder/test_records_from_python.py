@@ -164,8 +164,4 @@ def test_ranks_agree_on_records_and_on_a_function(tmp_path):
     ranks = [subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) for env in environments]
     [printed] = {rank.communicate()[0] for rank in ranks}
     assert printed.startswith("2998 ")
-    assert (
-        len(list((tmp_path / "out/shards").iterdir()))
-        == len(list((tmp_path / "out/.prebake/records").rglob("*.jsonl")))
-        == 1
-    )
+    assert len(list((tmp_path / "out/shards").iterdir())) == 1

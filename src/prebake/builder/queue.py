@@ -45,6 +45,7 @@ class TaskQueue:
         self, builder: UnitBuilder, executor: str, workers: int | None, listed: Sequence[Sequence[FileInfo]] = ()
     ) -> None:
         self.builder = builder
+        self._on_a_cluster = executor == "ray"
         self._start_executor = partial(start_executor, executor, workers=workers, listed=listed)
         self._executor = self._start_executor(self.builder)
         self._progress = Progress(0)
@@ -190,7 +191,8 @@ class TaskQueue:
     def _start_unbuilt(self, task: Task, fair_share: float) -> Future[list[BuiltUnit]]:
         # Among many files each worker reads its own. One that would keep the others waiting is read here for all.
         large = sum(span.file.size for span in task.ranges) > fair_share
-        if large and self.builder.receipts.is_long(task):
+        only_here = self._on_a_cluster and files.is_unstored(task.ranges[0].file.url)
+        if only_here or (large and self.builder.receipts.is_long(task)):
             self._idle_readers.acquire()
             future = self._readers.submit(self._feed, task)
             future.add_done_callback(self._note_failure)

@@ -60,6 +60,9 @@ class RayExecutor:
         self._closed = False
         with ExitStack() as stack:
             stack.enter_context(connected(workers or usable_cores()))
+            if any(files.is_unstored(task.ranges[0].file.url) for task in builder.settings.held_out.tasks):
+                # Only this machine can read them, so the workers get the result with their builder.
+                builder.held_out = UnitBuilder(builder.settings, builder.folder.url).held_out
             view = stack.enter_context(own_view(builder.folder.url, listed))
             # Inside a list, a reference is not fetched anew for every task.
             self._run = [ray.put(pickle.dumps((builder, view), pickle.HIGHEST_PROTOCOL))]
@@ -207,7 +210,7 @@ class View:
 @contextmanager
 def own_view(output: str, listed: Sequence[Sequence[FileInfo]]) -> Iterator[View]:
     """This machine's view, which others can check until the block ends. `listed` holds each source's files."""
-    urls = [url for source in listed for url in _sample(source)]
+    urls = [url for source in listed for url in _sample(source) if not files.is_unstored(url)]
     with _reported("The driver", "lost an input"):
         inputs = {url: _look_at(url) for url in urls}
     marker = files.join(output, WORK, f"view-{os.urandom(8).hex()}")

@@ -1,10 +1,13 @@
-"""Records from Python are copied into the output folder. All later steps, and all workers, see an ordinary file."""
+"""Records from Python are copied into a file, so that all later steps, and all workers, see an ordinary one.
+
+That file lies in the output, unless the source has a transform: what a transform removes must be stored nowhere.
+"""
 
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,8 +17,7 @@ from prebake import files, identity
 from prebake.builder.once import folder_lease
 from prebake.builder.output import reserve
 from prebake.errors import DataError, UsageError, suggestion
-from prebake.files import Chunk
-from prebake.files.encrypted import encrypted_name
+from prebake.files import Chunk, unstored
 from prebake.files.local import explained, is_out_of_space
 from prebake.readers import memory
 from prebake.readers.splits import named_for, split_meant
@@ -66,20 +68,32 @@ def _splits(splits: Mapping[str, Any], source: Source, holds_out_files: bool) ->
 
 
 def _spill(records: Any, source: Source, output: str) -> str:
-    if memory.is_table(records):
-        return _store(partial(memory.arrow_file, records, source.limit), "arrow", source, output)
-    # These may be readable only once, and their file's name is not known before their end.
+    is_table = memory.is_table(records)
+    if is_table and not source.transform:
+        content = partial(memory.arrow_file, records, source.limit)
+        name, size = _name(content(), "arrow", source)
+        return _store(content, name, size, output)
+    # Other records may be readable only once, and their file's name is not known before their end.
+    chunks = (
+        memory.arrow_file(records, source.limit) if is_table else memory.json_lines(records, source.limit, source.name)
+    )
     with explained("write", cache := machine_cache()):
         os.makedirs(cache, exist_ok=True)
     try:
-        with tempfile.TemporaryFile(dir=cache) as spool:
-            spool.writelines(memory.json_lines(records, source.limit, source.name))
+        with ExitStack() as stack:
+            spool = stack.enter_context(unstored.new_file(cache))
+            spool.writelines(chunks)
 
             def again() -> Iterable[bytes]:
                 spool.seek(0)
                 return iter(partial(spool.read, 2**20), b"")
 
-            return _store(again, "jsonl", source, output)
+            name, size = _name(again(), "arrow" if is_table else "jsonl", source)
+            if not source.transform:
+                return _store(again, name, size, output)
+            unstored.keep(path := files.join(output, RECORDS, unstored.UNSTORED, name), spool)
+            stack.pop_all()
+            return path
     except OSError as error:
         if not is_out_of_space(error):  # any other is the user's generator's own
             raise
@@ -87,16 +101,19 @@ def _spill(records: Any, source: Source, output: str) -> str:
             raise
 
 
-def _store(content: Callable[[], Iterable[Chunk]], ending: str, source: Source, output: str) -> str:
-    """Write a file that is named by its content, unless an earlier run or another rank has."""
-    key, size = identity.content_key(content())
+def _name(content: Iterable[Chunk], ending: str, source: Source) -> tuple[str, int]:
+    """A file's name, which stands for its content, and its size."""
+    key, size = identity.content_key(content)
     if not size:
         raise DataError(
             f'Source "{source.name}" has no records.\n'
             "Check its filters. A generator gives its records only once, so make a new one for each call."
         )
-    # What a transform removes must not stay behind in the output, however the run ends.
-    name = encrypted_name(f"{key}.{ending}", content()) if source.transform else f"{key}.{ending}"
+    return f"{key}.{ending}", size
+
+
+def _store(content: Callable[[], Iterable[Chunk]], name: str, size: int, output: str) -> str:
+    """Write a file into the output, unless an earlier run or another rank has."""
     path = files.join(output, RECORDS, name)
 
     def missing() -> bool:

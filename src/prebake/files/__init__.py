@@ -4,15 +4,14 @@ import errno
 import os
 import re
 from collections.abc import Iterable, Mapping
-from functools import partial
-from typing import TYPE_CHECKING, BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO
 
 from prebake.errors import StorageError, UsageError
 from prebake.files.addresses import censored, display, display_value, is_fixed, is_remote, redact, without_query
-from prebake.files.base import Chunk, FileInfo, Location, RangeReader
-from prebake.files.encrypted import convert, encrypt, is_encrypted
+from prebake.files.base import Chunk, FileInfo, Location
 from prebake.files.local import TEMPORARY, LocalFiles
 from prebake.files.secrets import is_sealed, sealed, unsealed, with_secrets, without_secrets
+from prebake.files.unstored import is_unstored, real_path
 
 if TYPE_CHECKING:
     from prebake.files.remote import RemoteFiles
@@ -25,10 +24,10 @@ __all__ = [
     "censored",
     "display",
     "display_value",
-    "is_encrypted",
     "is_fixed",
     "is_remote",
     "is_sealed",
+    "is_unstored",
     "redact",
     "unsealed",
     "with_secrets",
@@ -72,6 +71,8 @@ def join(root: str, *names: str) -> str:
 
 def stat(url: str) -> FileInfo:
     """A file's present size and stamp. A folder raises IsADirectoryError."""
+    if is_unstored(url):  # its name stands for its content
+        return FileInfo(url, os.path.getsize(real_path(url)), "unstored-0")
     return _system(url).stat(url)
 
 
@@ -114,14 +115,15 @@ def glob(pattern: str) -> list[str]:
 
 def read(url: str, start: int = 0, stop: int | None = None) -> bytes:
     """The bytes from `start` up to `stop`; fewer only where the file ends."""
-    data = _system(url).read(url, start, stop)
-    return convert(url, start, data) if is_encrypted(url) else data
+    if is_unstored(url):
+        return _LOCAL.read(real_path(url), start, stop)
+    return _system(url).read(url, start, stop)
 
 
 def reader(file: FileInfo) -> BinaryIO:
     """A seekable stream that fetches little more than what is read."""
-    if is_encrypted(file.url):
-        return cast("BinaryIO", RangeReader(partial(read, file.url), file.size))
+    if is_unstored(file.url):
+        return _LOCAL.reader(file._replace(url=real_path(file.url)))
     return _system(file.url).reader(file)
 
 
@@ -144,7 +146,7 @@ def learn(locations: Mapping[str, Location]) -> None:
 
 def write(url: str, chunks: Iterable[Chunk], *, replace: bool = True) -> None:
     """Publish a file whole or not at all, making its folders. Without `replace`, a file already there stays."""
-    _system(url).write(url, encrypt(url, chunks) if is_encrypted(url) else chunks, replace)
+    _system(url).write(url, chunks, replace)
 
 
 def remove(url: str) -> None:

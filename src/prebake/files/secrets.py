@@ -15,9 +15,9 @@ from typing import Any
 
 from prebake.errors import UsageError, printable
 from prebake.files.addresses import display, is_web, parse
+from prebake.files.unstored import Handover, is_unstored
 
 _TOKEN = re.compile(r"(?<=://)sealed-[0-9a-f]{24}(?=@)|(?<=\?)sealed=[0-9a-f]{24}")
-ENCRYPTED = re.compile(r"(?<=/)encrypted/[0-9a-f]{32}\.(?:jsonl|arrow)$")  # the token of a file's key
 
 secrets: dict[str, str] = {}  # by token; entries are only ever added
 
@@ -58,16 +58,16 @@ def with_secrets(reduced: Any, values: Iterable[Any]) -> Any:
     """What `__reduce__` returns, extended so that the pickle also holds the secrets of the addresses among `values`.
 
     `reduced` is a function and its arguments. Each value is looked at if it is a string, or a tuple or list of them.
+    An unstored file is handed over likewise.
     """
-    items = (item for value in values for item in (value if isinstance(value, tuple | list) else (value,)))
-    tokens = (
-        token for item in items if isinstance(item, str) for token in _TOKEN.findall(item) + ENCRYPTED.findall(item)
-    )
-    needed = {token: secrets[token] for token in tokens if token in secrets} if secrets else {}
-    return (_restore, (needed, *reduced)) if needed else reduced
+    each = (item for value in values for item in (value if isinstance(value, tuple | list) else (value,)))
+    items = [item for item in each if isinstance(item, str)]
+    needed = {token: secrets[token] for item in items if secrets for token in _TOKEN.findall(item) if token in secrets}
+    unstored = [Handover(item) for item in items if is_unstored(item)]
+    return (_restore, (needed, unstored, *reduced)) if needed or unstored else reduced
 
 
-def _restore(needed: dict[str, str], make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _restore(needed: dict[str, str], _: Any, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     secrets.update(needed)
     return make(*arguments)
 

@@ -101,7 +101,7 @@ def verify_ids(url: str, manifest: Manifest, workers: int | None, arguments: Seq
 
 def _with_arguments(sources: list[dict[str, Any]], given: Sequence[Any]) -> list[dict[str, Any]]:
     """The recorded sources, with the values that a manifest leaves out."""
-    if copied := next((s for s in sources if any(map(files.is_encrypted, s.get("paths", ())))), None):
+    if copied := next((s for s in sources if any(map(files.is_unstored, s.get("paths", ())))), None):
         raise UsageError(
             f'Source "{copied["name"]}" had records from Python and a transform, so its input is not kept.\n'
             "To check the ids, prepare the same records into another folder with engine: reference, and compare."

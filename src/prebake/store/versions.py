@@ -34,7 +34,7 @@ _OURS = re.compile(
     rf"({'|'.join(TENSOR_FOLDERS)})/[0-9a-f]{{32}}\.(safetensors|rows)|{TOKENIZERS}/[0-9a-f]+/.+"
     rf"|{IMAGES}/[0-9a-f]{{2}}/[0-9a-f]{{32}}"
     rf"|({VERSIONS}|{OUTLINES})/{_VERSION}\.json|({SIGNATURES}|{MATCHING})/.+"
-    rf"|{RECORDS}/(encrypted/)?[0-9a-f]{{32}}\.\w+|.*{re.escape(files.TEMPORARY)}"
+    rf"|{RECORDS}/[0-9a-f]{{32}}\.\w+|.*{re.escape(files.TEMPORARY)}"
 )
 
 
