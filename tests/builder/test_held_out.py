@@ -171,6 +171,20 @@ def test_other_records_that_give_the_same_ids_are_copies_too(tmp_path):
     assert read_texts(prebake.stream(recipe, tmp_path / "cache", workers=1)) == trained
 
 
+def test_texts_that_are_equal_once_they_are_cut_are_copies_too(tmp_path, monkeypatch):
+    path = write_jsonl(tmp_path / "a.jsonl", [f"{n} is a number, and {end}" for n in range(60) for end in "ab"])
+    settings = {**QUICK, "validation": 0.3, "truncate": 4, "packing": "none"}
+    data = prebake.prepare(path, tmp_path / "out", **settings)
+    held_out = set(texts_of(data.documents(split="validation")))
+    trained = sorted(2 * list({f"{n} is a" for n in range(60)} - held_out))
+    assert held_out and read_texts(prebake.stream(path, tmp_path / "a", **settings)) == trained
+    assert texts_of(data.documents()) == trained
+    monkeypatch.setattr(holding_out, "_MOST", 100)
+    with pytest.raises(prebake.UsageError, match="validation_by: tokens"):
+        prebake.stream(path, tmp_path / "b", **settings)
+    assert read_texts(prebake.stream(path, tmp_path / "c", validation_by="tokens", **settings))
+
+
 @pytest.mark.parametrize("name", ["other share", "other rule", "column", "several documents", "borrowed copies"])
 def test_what_is_too_large_to_read_first_is_prepared_and_not_streamed(tmp_path, name, monkeypatch):
     monkeypatch.setattr(holding_out, "_LITTLE", 0)

@@ -138,21 +138,22 @@ def read_first(recipe: Recipe, tasks: Sequence[Task], several: Collection[int]) 
     if not loans:
         way_out += ", or hold out files with validation_paths in place of a share"
     if not (loans or several):
-        way_out += ", or give all sources the same validation, with validation_by: prompt (or tokens, for ready ids)"
+        way_out += ", or give all sources the same validation, with validation_by: "
+        way_out += "tokens" if any(source.truncate or source.kind == "tokens" for source in sources) else "prompt"
     return ReadFirst(
         refusal=f'A stream or a follower would train on copies of documents that source "{name}" holds out. Their hash '
-        "does not tell them where sources differ in validation or validation_by, where a column decides, or where a "
-        f"record gives several documents, and there is too much input to find them first.\n{way_out}."
+        "does not tell them where sources differ in validation or validation_by, a column decides, texts are "
+        f"truncated, or a record gives several documents. There is too much input to find them first.\n{way_out}."
     )
 
 
 def _division(source: Source, several: bool) -> _Division:
-    rule = source.validation_by
-    # Ready ids have no text, so their prompts have other hashes.
-    return _Division(
-        source.validation,
-        (rule, rule == "prompt" and source.kind == "tokens") if rule in RULES and not several else None,
-    )
+    rule, is_ids = source.validation_by, source.kind == "tokens"
+    # Two texts may be equal once they are cut. A cut example still holds all of its prompt.
+    is_cut = source.truncate and not is_ids and (source.kind == "text" or source.train_on == "everything")
+    if rule not in RULES or several or (rule == "prompt" and is_cut):
+        return _Division(source.validation, None)
+    return _Division(source.validation, (rule, rule == "prompt" and is_ids))  # ids have no text to hash
 
 
 def _loan(source: Source) -> tuple[set[_Division], list[SourceEntry]]:
@@ -162,7 +163,8 @@ def _loan(source: Source) -> tuple[set[_Division], list[SourceEntry]]:
     divisions = set()
     for written in (written for written in lender.recipe["sources"] if written["name"] in entries):
         entry = entries[written["name"]]
-        theirs = replace(source, validation=written.get("validation", 0), validation_by=entry.validation_by)
+        settings = {key: written[key] for key in ("validation", "truncate", "train_on") if key in written}
+        theirs = replace(source, validation_by=entry.validation_by, **{"validation": 0, **settings})
         divisions.add(_division(theirs, FOLLOWS_RECORD in entry.notes))
         if entry.lenders and entry.totals["validation"].kept.documents:
             divisions.add(_Division(1, None))
@@ -173,4 +175,4 @@ def _may_agree(sources: Sequence[Source]) -> bool:
     """Whether records with different prompts may well give the same ids, or a record of ids may hold several."""
     plain = [source for source in sources if not source.transform]
     unlike = len({(source.kind, source.train_on) for source in sources}) > 1
-    return unlike or any(source.truncate or source.prepared or source.kind == "tokens" for source in plain)
+    return unlike or any(source.prepared or source.kind == "tokens" for source in plain)

@@ -40,7 +40,7 @@ def _is_path(value: Any) -> bool:
 def build_with_objects(
     written: Mapping[str, Any], folder: str, place: str, overrides: Mapping[str, Any], output: str | None
 ) -> Recipe:
-    """As `build_recipe`. Functions are pickled, and records are copied to files in `output` once all else is right."""
+    """As `build_recipe`. Functions are pickled, and records are copied to files once all else is right."""
     listed = written.get("sources")
     items = list(listed) if isinstance(listed, list | tuple) and all(isinstance(s, Mapping) for s in listed) else []
     transforms = [{**written, **item, **overrides}.get("transform") for item in items]
