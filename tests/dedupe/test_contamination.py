@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import prebake
 from prebake.api import load_recipe
 from prebake.dedupe import contamination
-from prebake.dedupe.contamination import ItemIndex, letters_of
+from prebake.dedupe.contamination import ItemIndex
 from tests.support import GPT2, SMOL, dataset_files, gpt2_ids, ids_of, sentences, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_builders")
@@ -39,15 +39,13 @@ SMALL = {"tokenizer": GPT2, "unit_size": "4kB", "packing": "none", "workers": 1}
 def test_only_the_words_count(text, item):
     index = ItemIndex([QUESTION, SHORT, CHINESE, "What is 2 + 2?", "Yes", "1 2 3 4 5 6 7 8 9 10 11 12 13 14", ""])
     assert index.unused == [3, 4, 5, 6]
-    assert index.search(list(map(letters_of, ["Something before.", text]))) == ({} if item is None else {1: item})
+    assert index.search(["Something before.", text]) == ({} if item is None else {1: item})
 
 
 def test_the_frame_of_a_test_is_no_item():
     frame = "The following are multiple choice questions with answers about the natural history of the oceans. "
     index = ItemIndex([f"{frame}Which animal is number {number} of all?" for number in range(100, 130)])
-    assert index.search(
-        list(map(letters_of, [frame + "Which plant?", f"{frame}Which animal is number 117 of all?"]))
-    ) == {1: 17}
+    assert index.search([frame + "Which plant?", f"{frame}Which animal is number 117 of all?"]) == {1: 17}
 
 
 PHRASES = st.lists(st.lists(st.sampled_from(["alpha", "brine"]), max_size=22), min_size=1, max_size=4)
@@ -60,7 +58,7 @@ def test_the_search_equals_one_over_sets_of_words(items, others, block):
     runs = [" ".join(item[n : n + 13]) for item in items if len(item) >= 8 for n in range(max(1, len(item) - 12))]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(contamination, "_BLOCK", block)
-        found = ItemIndex(list(map(" ".join, items))).search([letters_of(" ".join(words)) for words in documents])
+        found = ItemIndex(list(map(" ".join, items))).search(list(map(" ".join, documents)))
     assert sorted(found) == [n for n, words in enumerate(documents) if any(run in " ".join(words) for run in runs)]
 
 

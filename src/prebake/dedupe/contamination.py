@@ -96,8 +96,11 @@ class ItemIndex:
         self._filter = np.zeros(2**_FILTER_BITS, np.bool_)
         self._filter[self._heads >> np.uint64(64 - _FILTER_BITS)] = True
 
-    def search(self, reduced: Sequence[bytes]) -> dict[int, int]:
-        """For each text that holds a run, the item of its first. The texts are given as their `letters_of`."""
+    def search(self, texts: Sequence[str]) -> dict[int, int]:
+        """For each text that holds a run, the item of its first."""
+        return self.search_letters(list(map(letters_of, texts)))
+
+    def search_letters(self, reduced: Sequence[bytes]) -> dict[int, int]:
         letters, edges = b"".join(reduced), offsets_of(list(map(len, reduced)))
         found: dict[int, int] = {}
         for block in range(0, len(letters) if len(self._heads) else 0, _BLOCK):

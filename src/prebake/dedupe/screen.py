@@ -108,7 +108,7 @@ class Screen:
                     if items := [self.turns[key] for key in keys if key in self.turns]:
                         found.setdefault(number, min(items))
             letters.append(b"".join(own))
-        found |= {number: self._texts[text][0] for number, text in self.index.search(letters).items()}
+        found |= {number: self._texts[text][0] for number, text in self.index.search_letters(letters).items()}
         hits = ((number, self.items[item]) for number, item in found.items())
         drops = [
             Drop(number, messages.CONTAMINATED.format(item.test_set), item=(item.place, item.text[:_SHOWN]))
