@@ -9,7 +9,6 @@ import pytest
 import yaml
 
 import prebake
-from prebake.inspection.clean import clean
 from prebake.torch import Loader
 from tests.services.web import Static
 from tests.support import ids_of, run_here, write_jsonl
@@ -43,7 +42,7 @@ def test_a_run_over_http_takes_added_files(tmp_path):
         loader.load_state_dict(state, allow_changes=True)
         assert Counter(seen + read(loader)) == Counter(map(tuple, ids_of(grown.documents())))
 
-        clean(str(tmp_path / "out"), keep=[])
+        assert run_here("clean", tmp_path / "out", "--old-versions").returncode == 0
         with pytest.raises(prebake.StorageError, match=f"present one: {grown.version}\\.$"):
             prebake.open(url, cache=tmp_path / "cache", version=first)
 

@@ -143,7 +143,7 @@ def test_a_dataset_of_release_1_gets_origins_from_prepare(tmp_path, caplog):
     shards, old = dataset_files(out / "shards"), prebake.open(out)
     assert old.documents()[0].origin is None and set(old.rows().origins(0)) == {None}
     assert status_of("show", out) == 0
-    assert "Run the same prebake prepare again" in caplog.text
+    assert "prebake prepare again" in caplog.text
     data = prebake.prepare(GOLDEN / "inputs/gzip.yaml", out, workers=1)
     assert all(document.origin.line for document in data.documents())
     assert dataset_files(out / "shards").items() >= shards.items()

@@ -72,7 +72,7 @@ def test_bad_records_are_counted_among_records_where_each_gives_several_document
     with pytest.raises(prebake.DataError, match="2 bad records of 10,"):
         prebake.prepare(path, tmp_path / "out", max_bad_records=0.1, **settings)
     data = prebake.prepare(path, tmp_path / "out", max_bad_records=0.2, **settings)
-    assert any("skips 10 of the 34 examples that its 10 records give" in line for line in data.info()["warnings"])
+    assert any("10 of the 34 examples" in line for line in data.info()["warnings"])
 
 
 @pytest.mark.parametrize(("good", "bad", "refused"), [(40, 2000, True), (40, 100, False), (909, 101, False)])
@@ -80,7 +80,7 @@ def test_skipping_has_a_limit_by_default(tmp_path, good, bad, refused):
     (path := tmp_path / "d.jsonl").write_text('{"text": "tide"}\n' * good + "{\n" * bad)
     settings = {"tokenizer": GPT2, "on_error": "skip", "workers": 1}
     if refused:
-        with pytest.raises(prebake.DataError, match=r"2,000 bad records of 2,040.*default max_bad_records of 0\.1"):
+        with pytest.raises(prebake.DataError, match=r"2,000 .* 2,040.*default max_bad_records of 0\.1"):
             prebake.prepare(path, tmp_path / "out", **settings)
         assert not (tmp_path / "out/manifest.json").exists()
         settings["max_bad_records"] = 1

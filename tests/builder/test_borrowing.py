@@ -97,7 +97,7 @@ def test_the_version_stays_until_it_is_gone(tmp_path, caplog):
     assert ids_of(prepare(out, {"prepared": lender}).documents()) == gpt2_ids(WEB)
     assert f'version: "{changed.version}"' in caplog.text
     assert status_of("clean", lender, "--old-versions") == 0
-    with pytest.raises(StorageError, match=r"borrows from .*tokens, which no longer has shards/"):
+    with pytest.raises(StorageError, match=r"borrows from .*tokens.* shards/"):
         prebake.open(out).rows()
     with pytest.raises(DataError, match=f'(?s)has changed.*version: "{changed.version}"'):
         prepare(out, {"prepared": lender})

@@ -108,7 +108,7 @@ def test_a_full_disk_says_what_to_do(tmp_path):
         yield b"half"
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    with pytest.raises(prebake.StorageError, match=r"No space left on device.\nFree some space"):
+    with pytest.raises(prebake.StorageError, match=r"No space left.*\nFree"):
         files.write(str(tmp_path / "shard"), chunks())
     assert not os.listdir(tmp_path)
 

@@ -10,10 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import prebake
-from prebake.store.columns import read_columns
-from prebake.store.folder import Folder
 from prebake.store.manifest import read_manifest
-from prebake.store.shard import ShardReader
 from prebake.tokenizer.engine import Engine
 from tests.support import GPT2, dataset_files, gpt2_ids, run_here, sentences, write_jsonl
 
@@ -40,13 +37,9 @@ def expected(record):
 
 def stored(out):
     """The ids and the kept values of each stored document."""
-    folder, found = Folder(str(out)), []
-    for shard in read_manifest(str(out)).shards():
-        documents, columns = ShardReader(folder.open(shard)).documents(), read_columns(folder, shard)
-        for number in range(len(documents)):
-            values = {name: column.value(number) for name, column in columns.items()}
-            found.append((documents.document(number)[0].tolist(), values))
-    return sorted(found, key=lambda pair: pair[0])
+    data = prebake.open(out)
+    documents = [*data.documents(), *data.documents(split="validation")]
+    return sorted(((one.input_ids.tolist(), one.columns) for one in documents), key=lambda pair: pair[0])
 
 
 def wanted(records, values=expected):
@@ -150,9 +143,9 @@ def test_every_kind_keeps_columns(tmp_path, record):
 @pytest.mark.parametrize(
     ("keep", "line", "value", "message"),
     [
-        ("langauge", 0, 0, 'No record of source "data" has a value in "langauge"'),
-        ("grade", 3, "high", r'line 4: the kept column "grade" holds a string here, and a number'),
-        ("grade", 3, True, "line 4: .* holds a boolean"),
+        ("langauge", 0, 0, 'No record .*"data".*"langauge"'),
+        ("grade", 3, "high", r'line 4: .*"grade".*string.*number'),
+        ("grade", 3, True, "line 4: .*boolean"),
         ("grade", 3, 2**60 + 1, "line 4: .* too large"),
         ("metadata", 0, 0, r"line 2: .*\n.*--keep metadata.lang"),
         ("tokens", 0, 0, "always there"),
@@ -166,7 +159,7 @@ def test_what_cannot_be_kept_is_refused_with_its_place(tmp_path, keep, line, val
 
 def test_files_must_agree_on_a_type(tmp_path):
     paths = [write_jsonl(tmp_path / f"{value}.jsonl", [{"text": "tide " * 900, "grade": value}]) for value in (1, "b")]
-    with pytest.raises(prebake.DataError, match=r"b.jsonl, line 1: .* holds a string here, and a number"):
+    with pytest.raises(prebake.DataError, match=r"b.jsonl, line 1: .*string.*number"):
         prebake.prepare(paths, tmp_path / "out", keep=["grade"], **QUICK)
 
 

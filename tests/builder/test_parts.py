@@ -13,13 +13,12 @@ from prebake.builder.inputs import find_inputs
 from prebake.builder.plan import make_plan
 from prebake.builder.publish import publish_outline
 from prebake.builder.schedule import Part, parse_part, share_of
-from prebake.cli import main
 from prebake.files import FileInfo
 from prebake.readers import FileRange, Task
 from prebake.runtime.processes import usable_cores
 from prebake.store.unfinished import Started, mark_part_done, mark_started
 from tests.services.gcs import Gcs
-from tests.support import GPT2, PREBAKE, dataset_files, run, run_here, sentences, write_jsonl
+from tests.support import GPT2, PREBAKE, dataset_files, run, run_here, sentences, status_of, write_jsonl
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +141,7 @@ def test_parts_in_a_bucket_do_not_write_to_one_name(job, monkeypatch):
 def test_logs_carry_time_and_host_and_json_the_duration_and_the_error(tmp_path, capsys):
     path = write_jsonl(tmp_path / "d.jsonl", ["good", {"text": ["a list"]}])
     command = ["prepare", str(path), "--tokenizer", GPT2, "--workers", "1", "--json", "-o", str(tmp_path / "out")]
-    assert main(command) == 1
+    assert status_of(*command) == 1
     printed, log = capsys.readouterr()
     result = json.loads(printed)
     assert (result["finished"], result["error"]["type"]) == (False, "DataError")
@@ -152,14 +151,15 @@ def test_logs_carry_time_and_host_and_json_the_duration_and_the_error(tmp_path, 
     assert "\n".join(text for _, _, text in lines).endswith(result["error"]["message"])
     assert {host for _, host, _ in lines} == {socket.gethostname()}
     assert all(datetime.fromisoformat(time).tzinfo == UTC for time, _, _ in lines)
-    assert main([*command, "--on-error", "skip"]) == 0
+    assert status_of(*command, "--on-error", "skip") == 0
     assert json.loads(capsys.readouterr().out).keys() & {"seconds", "error"} == {"seconds"}
 
 
 @pytest.mark.parametrize("text", ["4/4", "1", "-1/2", "0/0", "a/b"])
-def test_an_impossible_part_is_refused(text):
-    with pytest.raises(prebake.UsageError, match="from 0 to N-1"):
-        parse_part(text, "out")
+@pytest.mark.usefixtures("threaded_workers")
+def test_an_impossible_part_is_refused(tmp_path, job, text):
+    done = run_here(*job[0], "-o", tmp_path, f"--part={text}")
+    assert done.returncode == 2 and "0 to N-1" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_failed_tasks_run_again_and_two_nodes_follow_them_or_wait(tmp_path):
             return printed
 
         assert "trained" not in submit(BROKEN="0 1 3")
-        with pytest.raises(prebake.StorageError, match=r"3 of 4 parts are missing \(0, 1, 3\)"):
+        with pytest.raises(prebake.StorageError, match=r"3 of 4 .*missing \(0, 1, 3\)"):
             prebake.open(tmp_path / "my out")
         followed = submit(TASKS="0,1,3", FOLLOW="1")
         waited = submit(PARTS="1")

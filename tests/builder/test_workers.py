@@ -1,13 +1,13 @@
 """How workers are started and shared changes no byte, and leaves no process behind."""
 
+import json
+
 import psutil
 import pytest
 
 import prebake
-from prebake.api import load_recipe
 from prebake.builder import processes
-from prebake.builder.prepare import prepare
-from tests.support import ROOT, dataset_files, sentences, write_jsonl
+from tests.support import ROOT, dataset_files, run_here, sentences, write_jsonl
 
 TOKENIZER = ROOT / "tests/golden/inputs/tokenizer"
 LONG = [" ".join(sentences(12, seed)) + "<|endoftext|>" * (seed % 3 == 0) for seed in range(200)]
@@ -41,10 +41,10 @@ def test_a_run_that_fails_before_any_work_ends_that_worker(tmp_path, started):
 
 def test_workers_with_two_threads_each_write_what_one_worker_does(tmp_path, started):
     path = write_jsonl(tmp_path / "d.jsonl", [*LONG[:100], "", *LONG[100:]])  # one unit goes record by record
-    recipe = load_recipe(path, {"tokenizer": TOKENIZER, "unit_size": "20kB"})
-    assert prepare(recipe, str(tmp_path / "three"), workers=3).engine == "gigatoken"
+    command = ["prepare", path, "--tokenizer", TOKENIZER, "--unit-size", "20kB", "--json"]
+    assert json.loads(run_here(*command, "-o", tmp_path / "three", "--workers", 3).stdout)["engine"] == "gigatoken"
     assert len(started) == 3
-    prepare(recipe, str(tmp_path / "one"), workers=1)
+    assert run_here(*command, "-o", tmp_path / "one", "--workers", 1).returncode == 0
     assert dataset_files(tmp_path / "three") == dataset_files(tmp_path / "one")
 
 

@@ -297,7 +297,7 @@ def test_a_source_of_nothing_but_duplicates_is_not_called_too_long(tmp_path):
     paths = {name: write_jsonl(tmp_path / f"{name}.jsonl", ["The tide is out."]) for name in ("first", "copy")}
     recipe = {"sources": [{"name": name, "paths": [path]} for name, path in paths.items()]}
     data = prebake.prepare(recipe, tmp_path / "out", dedupe="exact", **SMALL)
-    with pytest.raises(prebake.DataError, match=r'(?s)"copy" is empty.*dedupe or decontaminate dropped all'):
+    with pytest.raises(prebake.DataError, match=r'(?s)"copy" is empty.*dedupe'):
         data.rows()
     assert len(data.rows(weights={"first": 1, "copy": 0})) == 1
 

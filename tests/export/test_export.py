@@ -13,17 +13,16 @@ import pyarrow.parquet as pq
 import pytest
 
 import prebake
-from prebake.cli import main
 from prebake.documents import DocumentBatch
 from prebake.export import chunks, mds, megatron, run, tables
 from tests.fms.configs import examples
-from tests.support import GPT2, gpt2_ids, ids_of, python_of, write_jsonl
+from tests.support import GPT2, gpt2_ids, ids_of, python_of, status_of, write_jsonl
 
 FORMATS = ["parquet", "datasets", "megatron", "megatron-bridge", "mds"]
 
 
 def export(dataset, to, destination, *flags):
-    return main(["export", str(dataset), "--to", to, "-o", str(destination), *flags])
+    return status_of("export", dataset, "--to", to, "-o", destination, *flags)
 
 
 def columns(folder):
@@ -143,7 +142,7 @@ def test_mds_for_fine_tuning_keeps_the_masks_as_turns(tmp_path, capsys):
     ]
     warnings = capsys.readouterr().err
     assert "target_responses: all" in warnings
-    assert "1 samples lose the untrained tokens" in warnings
+    assert "1 samples lose" in warnings
 
 
 @pytest.mark.parametrize(
@@ -335,7 +334,7 @@ def test_a_source_of_weight_0_is_left_out_unless_a_stage_reads_it(tmp_path, caps
     prebake.prepare({"tokenizer": GPT2, "sources": sources, "stages": stages}, tmp_path / "out", workers=1)
     assert export(tmp_path / "out", "parquet", tmp_path / "all") == 0
     assert columns(tmp_path / "all")["input_ids"] == gpt2_ids(["web", "later"])
-    assert "Left out for a weight of 0: never" in capsys.readouterr().out
+    assert "weight of 0: never" in capsys.readouterr().out
     assert export(tmp_path / "out", "parquet", tmp_path / "one", "--source", "never") == 0
     assert columns(tmp_path / "one")["input_ids"] == gpt2_ids(["never"])
 

@@ -3,7 +3,9 @@
 import base64
 import json
 import shutil
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import yaml
@@ -11,15 +13,8 @@ from tokenizers import Tokenizer
 
 import prebake
 from prebake.api import load_recipe
-from prebake.records.encoder import Encoder
-from prebake.records.recognition import recognise
-from prebake.records.templates import settle_template
-from prebake.records.transform.code import collect_transform
-from prebake.tokenizer.engine import Engine
-from prebake.tokenizer.spec import load_tokenizer
 from tests.fms.configs import CHAT, LABELS, examples, handler, jinja, masking, skip_over, write_config
 from tests.forks import output_of
-from tests.records.helpers import flattened
 from tests.services.hub import DATASET
 from tests.support import GPT2, GPT2_END, ROOT, gpt2_ids, ids_of, reference, sentences, status_of, write_jsonl
 
@@ -41,23 +36,22 @@ def recipe_of(*datasets, processor=None, **settings):
     return load_recipe({"dataprocessor": processor, "datasets": listed}, {"tokenizer": GPT2, **settings})
 
 
-@pytest.fixture(scope="module")
-def encode():
-    """Records through a config's handlers, in this process: the marked texts, and all that was counted."""
-    engine = Engine(load_tokenizer(GPT2))
+@pytest.fixture
+def encode(tmp_path):
+    """Records through a config's handlers: the marked texts, and all that was counted."""
 
-    def run(records, handlers, dataset=None, **settings):
-        source = settle_template(recipe_of({"data_handlers": handlers, **(dataset or {})}, **settings).sources[0])
-        code = collect_transform(source, "")
-        encoded = flattened(*Encoder(engine, recognise(source, records, engine.spec, code), code).encode(records))
-        assert not encoded.rejects
-        texts = []
-        for start, stop in zip(encoded.offsets, encoded.offsets[1:], strict=False):
-            pieces = [reference(GPT2).decode([token], False) for token in encoded.tokens[start:stop].tolist()]
-            if encoded.mask is not None:
-                pieces = [f"⟦{p}⟧" if on else p for p, on in zip(pieces, encoded.mask[start:stop], strict=True)]
+    def run(records, handlers, dataset=None, processor=None, **settings):
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        listed = {"data_paths": [str(write_jsonl(folder / "d.jsonl", records))], "data_handlers": handlers}
+        config = {"dataprocessor": processor, "datasets": [listed | (dataset or {})]}
+        data = prebake.prepare(config, folder / "out", **{"tokenizer": GPT2, "workers": 1, **settings})
+        [source], texts = data.info()["sources"].values(), []
+        for document in data.documents():
+            pieces = [reference(GPT2).decode([token], False) for token in document.input_ids.tolist()]
+            if not document.loss_mask.all():
+                pieces = [f"⟦{p}⟧" if on else p for p, on in zip(pieces, document.loss_mask, strict=True)]
             texts.append("".join(pieces).replace("⟧⟦", ""))
-        return texts, encoded.skips + encoded.notes
+        return texts, Counter(source["skips"]) + Counter(source["notes"])
 
     return run
 

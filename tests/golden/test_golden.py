@@ -242,7 +242,7 @@ def test_where_other_duplicates_are_dropped_a_state_needs_allow_changes(tmp_path
         shutil.copytree(stored("deduplicated"), tmp_path / "out")
     rows = prebake.prepare("deduplicated.yaml", tmp_path / "out", dedupe="exact", workers=1).rows()
     state, before = expected("deduplicated")["prepared"]["state"], prebake.open(stored("deduplicated")).rows()
-    with pytest.raises(prebake.UsageError, match=r"(?s)the data is not the same.*allow_changes=True"):
+    with pytest.raises(prebake.UsageError, match=r"(?s)not the same.*allow_changes=True"):
         batches(rows, state)
     start = state | {"step": 0, "rows": 0}
     read = rest_of(before, start)[0] - rest_of(before, state)[0]

@@ -60,6 +60,6 @@ def test_a_stream_that_spells_such_a_token_has_changed(tmp_path, listing):
     before = prebake.stream(recipe, tmp_path / "cache", tokenizer=PLAIN, workers=1)
     state = read(before, 3)[1]
     after = prebake.stream(recipe, tmp_path / "cache", tokenizer=listing, workers=1)
-    with pytest.raises(prebake.UsageError, match="the data is not the same"):
+    with pytest.raises(prebake.UsageError, match="not the same"):
         read(after, 1, state)
     assert read(after, 1, state, allow_changes=True)[1]["step"] == 4

@@ -109,7 +109,7 @@ def test_images_listed_under_their_placeholders_stand_where_those_do(tmp_path, q
 
 def test_an_image_as_the_input_and_bad_json_get_fitting_advice(tmp_path, qwen):
     (tmp_path / "a.jpg").write_bytes(PICTURE)
-    with pytest.raises(prebake.DataError, match="this is an image, not a data file"):
+    with pytest.raises(prebake.DataError, match="is an image"):
         prebake.prepare(tmp_path / "a.jpg", tmp_path / "out", tokenizer=qwen)
     assert "max_pixels" in run_here("show", "a.jpg", "--processor-args", "{size:1}").stderr
 

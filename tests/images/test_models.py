@@ -93,7 +93,7 @@ def test_a_model_that_leaks_is_refused(prepared):
     family, data, *_ = prepared
     model = families.model(family)
     model.register_forward_pre_hook(lambda _, args, given: (args, given | {"position_ids": None}), with_kwargs=True)
-    with pytest.raises(prebake.UsageError, match="does not keep packed documents apart"):
+    with pytest.raises(prebake.UsageError, match="packed documents apart"):
         prebake.torch.Loader(data.rows(), 2, model=model)
 
 

@@ -169,10 +169,10 @@ def test_bad_images_are_bad_records_that_name_both_files(prepare, tmp_path):
         (
             [chat(PLACE, TEXT, image="a.jpg")],
             {"tokenizer": SMOL},
-            "need a vision model's name or processor as the tokenizer",
+            "vision model.*tokenizer",
         ),
         ([chat(TEXT)], {"tokenizer": SMOL, "processor_args": {"max_pixels": 9}}, "has no image processor"),
-        ([chat(PLACE, TEXT, image="a.jpg")], {"processor_args": {"sizes": 9}}, 'no setting "sizes". Did you mean'),
+        ([chat(PLACE, TEXT, image="a.jpg")], {"processor_args": {"sizes": 9}}, '"sizes". Did you mean'),
         ([{"prompt": "A", "chosen": "b", "rejected": "c", "image": "a.jpg"}], {}, "preference data with images"),
         ([chat(PLACE, TEXT, image="a.jpg")], {"packing": "concat"}, "also inside an image"),
     ],

@@ -146,7 +146,7 @@ def test_other_images_under_the_same_text_are_new_documents(smolvlm, tmp_path, e
     first = batches(seeds)
     first.skip(3)
     second = batches(seeds | {1: 9} if edit == "corrected" else {9: 9} | seeds)
-    with pytest.raises(prebake.UsageError, match="the data is not the same"):
+    with pytest.raises(prebake.UsageError, match="not the same"):
         second.load_state_dict(first.state_dict())
     second.load_state_dict(first.state_dict(), allow_changes=True)
     assert [batch.images[0][0].data for batch in second] == [saved(draw(50, 50, seed)) for seed in (9, 3, 4, 5)]

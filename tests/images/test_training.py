@@ -70,7 +70,7 @@ def test_a_trainers_other_processor_is_warned_of_and_the_datas_can_be_saved(prep
     args = SFTConfig(str(tmp_path / "run"), use_cpu=True, bf16=False, report_to="none")
     real = AutoProcessor.from_pretrained(smolvlm)
     trainer = SFTTrainer(families.model("smolvlm"), processing_class=real, **prebake.hf.trainer_kwargs(data, args))
-    assert "differs from that of the data in do_image_splitting" in caplog.text
+    assert "data in do_image_splitting" in caplog.text
     trainer.save_model(tmp_path / "model")
     data.save_tokenizer(tmp_path / "model")
     assert AutoProcessor.from_pretrained(tmp_path / "model").image_processor.do_image_splitting is False

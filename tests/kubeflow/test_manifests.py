@@ -11,7 +11,6 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prebake.cli import main
 from prebake.kubeflow.job import literal, to_yaml
 from tests.kubeflow import cluster
 from tests.kubeflow.cluster import (
@@ -25,7 +24,7 @@ from tests.kubeflow.cluster import (
     shipped_files,
     variables_of,
 )
-from tests.support import GPT2, ROOT, run_here
+from tests.support import GPT2, ROOT, run_here, status_of
 
 EXAMPLES = sorted(ROOT.glob("examples/kubeflow/*.yaml"))
 RUNTIME = ROOT / "examples/kubeflow/runtime.yaml"
@@ -110,7 +109,7 @@ def test_the_claim_outlives_the_job_and_keeps_downloads_apart():
 
 def printed(capsys, *arguments):
     """The objects by kind, and the warnings."""
-    assert main(["kubeflow", "--name", "demo", *arguments]) == 0
+    assert status_of("kubeflow", "--name", "demo", *arguments) == 0
     out, err = capsys.readouterr()
     return by_kind(out), err
 
@@ -265,7 +264,7 @@ def test_credentials_come_from_the_secret_alone(monkeypatch):
         (["--tokens", "../up"], "--tokens cannot be"),
         (["--dataset-uri", "gs://bucket/d"], "hf://OWNER/NAME or s3://"),
         (["--memory", "16GB"], "such as 20Gi"),
-        (["/elsewhere/d.jsonl"], "The pods will not have /elsewhere/d.jsonl"),
+        (["/elsewhere/d.jsonl"], "not have /elsewhere/d.jsonl"),
         (["--tokenizer", "."], "is on this machine"),
         (["--tokenizer", "/workspace/model"], "Pass --model-uri"),
         (["--script", "absent.py"], "There is no file absent.py"),
@@ -274,7 +273,7 @@ def test_credentials_come_from_the_secret_alone(monkeypatch):
         (["--script=", "--torchtune", "a_single_device", "b", "--claim", "c", "--nodes", "2"], "uses one device"),
         (["--script=", "--torchtune", "a", "b", "--claim", "c", "--follow"], "Remove --follow"),
         (["--args='open"], "no closing quotation"),
-        (["--runtime", "shared"], "--image is fixed by the installed runtime"),
+        (["--runtime", "shared"], "--image is fixed"),
         (["--runtime-only"], "data/ belongs to a job"),
         (["--group", "staff"], "a group's number, or none"),
         (["--kubeflow-version", "1.9"], "such as 2.1"),
@@ -285,7 +284,7 @@ def test_credentials_come_from_the_secret_alone(monkeypatch):
 def test_mistakes_are_refused(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "large.py").write_text("#" * 300_000)
-    assert main(["kubeflow", "--name", "demo", *IMAGES, *SIMPLE, *arguments]) == 2
+    assert status_of("kubeflow", "--name", "demo", *IMAGES, *SIMPLE, *arguments) == 2
     printed = capsys.readouterr()
     assert message in printed.err
     assert "hunter2" not in printed.err

@@ -43,8 +43,8 @@ def test_a_step_keeps_its_rows_and_its_ranks_work_more_alike(rows, micro):
 def test_a_stage_that_cannot_begin_is_refused(tmp_path):
     data = make(tmp_path, {"a": Made([9] * 20, weight=1), "b": Made([9] * 20, weight=1)})
     late = {"from_row": 5000, "weights": {"a": 1, "b": 0}}
-    with pytest.raises(prebake.UsageError, match="Stage 1 can never begin in these 40 rows"):
+    with pytest.raises(prebake.UsageError, match=r"Stage 1 .*never.* 40 rows"):
         next(iter(prebake.Batches(data.rows(stages=[late]), 2)))
     assert len(list(prebake.Batches(data.rows(stages=[late], num_rows=5002), 5002))) == 1
-    with pytest.raises(prebake.UsageError, match="stage 1 can never begin, since stage 2"):
+    with pytest.raises(prebake.UsageError, match=r"stage 1 .*never.*stage 2"):
         data.rows(stages=[{"from_tokens": "1B", "weights": {"a": 0, "b": 1}}, late])

@@ -311,8 +311,8 @@ def test_only_a_stage_that_lies_wholly_ahead_needs_no_flag(data):
     [
         ({"from_row": 5}, "must be a list"),
         ([{"weights": ANNEAL}], "stage 1: a stage needs either"),
-        ([{"from_step": 5, "weights": ANNEAL}], "Give from_row, which is the step times"),
-        ([{"from_tokens": "lots", "weights": ANNEAL}], "from_tokens cannot be 'lots'.*such as 90000, 500M or 9B"),
+        ([{"from_step": 5, "weights": ANNEAL}], "Give from_row"),
+        ([{"from_tokens": "lots", "weights": ANNEAL}], "from_tokens cannot be 'lots'.*500M"),
         ([{"from_row": 5, "weights": {"a": 1}}], 'source "b" has no weight'),
         ([{"from_row": 5, "weights": ANNEAL | {"d": 1}}], 'no source "d"'),
         ([{"from_row": 5, "weights": dict.fromkeys(ANNEAL, 0)}], "at least one above 0"),

@@ -8,7 +8,6 @@ import pytest
 from transformers import AutoTokenizer
 
 import prebake
-from prebake.loading.dataset import stored_of
 from tests.support import SMOL, reference, run_here
 
 CHAT = [{"role": role, "content": f"{role} {'says ' * n}"} for n in (1, 5, 3) for role in ("user", "assistant")]
@@ -54,9 +53,14 @@ def trace(number, turns):
 
 
 @pytest.fixture(scope="module")
-def traces(tmp_path_factory):
+def out(tmp_path_factory):
+    return tmp_path_factory.mktemp("traces") / "out"
+
+
+@pytest.fixture(scope="module")
+def traces(out):
     records = [{"messages": trace(number, turns)} for number, turns in enumerate([1, 14, 2, 23, 9, 1])]
-    return prebake.prepare(records, tmp_path_factory.mktemp("traces") / "out", tokenizer=SMOL, workers=1)
+    return prebake.prepare(records, out, tokenizer=SMOL, workers=1)
 
 
 def replies_of(rows):
@@ -133,8 +137,8 @@ def test_a_state_brings_its_own_way_with_long_chats(traces):
     assert replies_of(after) == replies_of(before)
 
 
-def test_show_lists_the_chats_that_are_too_long(traces):
-    shown = run_here("show", stored_of(traces).folder.url, "--dropped", "--seq-len", "128", "--json").stdout
+def test_show_lists_the_chats_that_are_too_long(traces, out):
+    shown = run_here("show", out, "--dropped", "--seq-len", "128", "--json").stdout
     assert [(one["origin"]["line"], "and cut to" in one["reason"]) for one in json.loads(shown)] == [
         (2, True),
         (4, True),

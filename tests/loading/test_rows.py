@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prebake
-from prebake.loading.state import ORDER_VERSION
 from tests.loading.made import SOURCE_IDS, Made, flat, ids, lengths, make
 
 PACKINGS = ["best_fit", "concat", "none"]
@@ -112,7 +111,7 @@ def test_the_order_is_pinned(text, mix):
         firsts(mix.rows(num_rows=10**12)),
         firsts(mix.rows("validation", num_rows=10)),
     ]
-    assert ORDER_VERSION == 2
+    assert prebake.Batches(text.rows(), 1).state_dict()["order"]["order_version"] == 2
     assert found == [
         [14359, 8737, 11807, 14969, 13382],
         [2713, 17611, 16284, 7971, 6628],

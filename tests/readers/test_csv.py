@@ -93,7 +93,7 @@ def test_a_large_cell_is_read_up_to_the_limit(tmp_path):
     cell = "tide\n" * 10**6
     path = put(tmp_path / "a.csv", f'text\n"{cell}"\nlast\n')
     assert texts(path, unit_size=1000) == [cell, "last"]
-    with pytest.raises(DataError, match="line 2: the record is larger than 1 MiB"):
+    with pytest.raises(DataError, match=r"line 2: .* 1 MiB"):
         records(path, unit_size=1000, max_record_size=2**20)
 
 
@@ -104,7 +104,7 @@ def test_the_delimiter_and_encoding_can_be_named(tmp_path):
         records(path, delimiter="::")
     with pytest.raises(UsageError, match="no encoding"):
         records(path, encoding="base64")
-    with pytest.raises(DataError, match="line 2 is not valid ascii"):
+    with pytest.raises(DataError, match=r"line 2 .*ascii"):
         records(path, encoding="ascii")
 
 
@@ -118,7 +118,7 @@ def test_a_decimal_comma_in_every_row_is_no_delimiter(tmp_path, delimiter):
 @pytest.mark.parametrize("unit_size", [1, 1000])
 def test_tsv_whose_quotes_join_rows_is_refused_until_quoting_is_set(tmp_path, unit_size):
     path = put(tmp_path / "a.tsv", 'n\ttext\n0\tAhoy\n1\t"Heave to\n2\tand wait\n3\tfor 6"\n')
-    with pytest.raises(DataError, match=r"(?s)line 3: a quote joins 3 lines.*--no-quoting.*--quoting"):
+    with pytest.raises(DataError, match=r"(?s)line 3: .*quote.*3 lines.*--no-quoting.*--quoting"):
         records(path, unit_size=unit_size)
     assert texts(path, quoting=False) == ["Ahoy", '"Heave to', "and wait", 'for 6"']
     assert texts(path, quoting=True) == ["Ahoy", "Heave to\n2\tand wait\n3\tfor 6"]

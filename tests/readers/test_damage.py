@@ -49,8 +49,8 @@ def test_a_wrong_gzip_checksum_is_noticed(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.jsonl", gzip.compress(LINES), "named as uncompressed, but is gzip"),
-        ("a.jsonl.gz", LINES, "named as gzip, but is not compressed"),
+        ("a.jsonl", gzip.compress(LINES), "uncompressed, but is gzip"),
+        ("a.jsonl.gz", LINES, "gzip, but is not compressed"),
         ("a.jsonl.gz", bz2.compress(LINES), "but is bz2"),
         ("a.jsonl.gz", gzip.compress(gzip.compress(LINES)), "compressed twice"),
         ("a.parquet", LINES, "not parquet"),

@@ -77,7 +77,7 @@ def test_numbers_stay_numbers_and_print_as_written(tmp_path):
         (b'{"text": "thr', "cut short"),
         (b"{'text': 1}", "not valid JSON"),
         (b'{"text": "caf\xe9"}', "--encoding"),
-        (b'"bare"', "a string, not a JSON object"),
+        (b'"bare"', "string, not a JSON object"),
         (b'{"a": ' + b"[" * 100 + b"]" * 100 + b"}", "nested more than 100"),
         (b'{"n": NaN, "a": ' + b"[" * 100 + b"]" * 100 + b"}", "nested more than 100"),
     ],

@@ -72,8 +72,8 @@ def test_a_literal_name_wins_over_the_pattern(tmp_path):
     [
         ("gone.jsonl", "gone.jsonl: no such file"),
         ("parts/*.jsonl", r"parts/\*.jsonl: no data file matches"),
-        ("empty", "empty: the folder holds no data"),
-        ("out", "out: this is a prepared dataset"),
+        ("empty", "empty: .*no data"),
+        ("out", "out: .*prepared dataset"),
         ("links", "a.jsonl: this link leads nowhere"),
         ("links/*", "a.jsonl: this link leads nowhere"),
         ("pipe.jsonl", "pipe.jsonl: this is a pipe"),

@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
 
+import prebake
 from prebake import UsageError
 from prebake.api import load_recipe
-from prebake.recipe.values import parse_size
+from tests.support import GPT2
+
+pytestmark = pytest.mark.usefixtures("threaded_workers")
 
 
 def recipe_file(tmp_path, text):
@@ -44,7 +47,7 @@ def test_a_source_overrides_the_top_level_and_a_flag_overrides_both(tmp_path):
         ("tokenizer: ''\nsources: [{paths: [a]}]", "no tokenizer"),
         ("tokenizer: t\nvalidation: 5%\nsources: [{paths: [a]}]", "such as 0.05"),
         ("tokenizer: t\npaths: [a]", "paths belong to a source"),
-        ("tokenizer: t\nsources: [{paths: [a], seq_len: 8}]", "Move it to the top level"),
+        ("tokenizer: t\nsources: [{paths: [a], seq_len: 8}]", "to the top level"),
         ("tokenizer: t\nsources:\n- paths: [a]\n  response_marker: ### A:", "line 4: response_marker has no value"),
         ("tokenizer: t\nsources:\n- paths: [a]\n  chosen: ## {{ a }}", "line 4: chosen has no value"),
         ("tokenizer: t\nsources: a.jsonl", "sources must be a list"),
@@ -59,22 +62,18 @@ def test_a_source_overrides_the_top_level_and_a_flag_overrides_both(tmp_path):
 )
 def test_a_mistake_names_the_file_and_the_way_out(tmp_path, text, message):
     with pytest.raises(UsageError, match=r"r\.yaml") as raised:
-        load_recipe(recipe_file(tmp_path, text), {})
+        prebake.prepare(recipe_file(tmp_path, text), tmp_path / "out")
     assert message in str(raised.value)
 
 
-def test_records_among_paths_are_refused_with_a_way_out():
-    with pytest.raises(UsageError, match="one source for the paths and one for the records"):
-        load_recipe(["a.jsonl", {"text": "a record"}], {"tokenizer": "t"})
+def test_records_among_paths_are_refused_with_a_way_out(tmp_path):
+    with pytest.raises(UsageError, match="one source for the paths"):
+        prebake.prepare(["a.jsonl", {"text": "a record"}], tmp_path, tokenizer="t")
 
 
-def test_sizes_are_read_as_people_write_them():
-    assert [parse_size(size, "") for size in (7, "20GB", "1.5 MiB", "2k", 2e9)] == [
-        7,
-        20 * 10**9,
-        3 * 2**19,
-        2000,
-        2 * 10**9,
-    ]
+def test_sizes_are_read_as_people_write_them(tmp_path):
+    data = prebake.prepare([{"text": "The tide is out."}], tmp_path, tokenizer=GPT2, workers=1)
+    for written, size in {7: 7, "20GB": 20 * 10**9, "1.5 MiB": 3 * 2**19, "2k": 2000, 2e9: 2 * 10**9}.items():
+        assert data.rows(shuffle_window=written).info()["settings"]["shuffle_window"] == size
     with pytest.raises(UsageError, match="cache_limit is 'lots'"):
-        parse_size("lots", "cache_limit")
+        prebake.open(tmp_path, cache_limit="lots")

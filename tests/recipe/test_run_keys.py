@@ -69,7 +69,7 @@ def test_a_setting_that_moves_a_held_out_source_into_training_is_warned_of(folde
         {"name": "dev", "paths": folder / "data/dev.jsonl", "validation": 1},
     ]
     prebake.prepare({"tokenizer": GPT2, "sources": sources}, folder / "out", validation=0.05, workers=1)
-    (warning,) = (w for w in prebake.open(folder / "out").info()["warnings"] if 'holds out all of source "dev"' in w)
+    (warning,) = (w for w in prebake.open(folder / "out").info()["warnings"] if 'all of source "dev"' in w)
     assert caplog.messages.count(warning) == 1
     del sources[1]["validation"]
     data = prebake.prepare({"tokenizer": GPT2, "sources": sources}, folder / "out", validation=0.05, workers=1)

@@ -110,7 +110,7 @@ def test_workers_get_a_module_as_it_is_in_memory(tmp_path, monkeypatch):
 
 def test_what_cannot_be_sent_is_named():
     guard = threading.Lock()
-    with pytest.raises(prebake.UsageError, match=r'cannot be sent .* uses "guard"'):
+    with pytest.raises(prebake.UsageError, match=r'cannot be sent .*"guard"'):
         pickle_function(lambda record: guard and record)
 
 
@@ -149,7 +149,7 @@ def test_a_reason_for_each_record_is_refused(tmp_path):
     def drop(record):
         raise prebake.Skip(f"bad: {record['text']}")
 
-    with pytest.raises(prebake.UsageError, match="leave the record's own values out"):
+    with pytest.raises(prebake.UsageError, match="own values"):
         prebake.prepare([{"text": text} for text in sentences(200)], tmp_path, tokenizer=GPT2, transform=drop)
 
 

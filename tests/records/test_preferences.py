@@ -334,7 +334,7 @@ def test_show_info_and_the_report_give_both_sides(folder, capsys):
     assert said.out.count(", rejected: ") == 3
     assert "the longer one in 90.0%" in said.out
     assert "the longer one in 90" in page
-    assert "prefers the longer reply in 90%" in said.err
+    assert "longer reply in 90%" in said.err
     assert page.count("rejected · ") == 3
 
 

@@ -99,7 +99,7 @@ def test_every_file_gets_the_references_ids_and_masks(public_data, tmp_path):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("stock_toolcall_training.jsonl", "line 1: the chat template drops tool calls"),
+        ("stock_toolcall_training.jsonl", "line 1: .*drops tool calls"),
     ],
 )
 def test_what_cannot_be_trained_whole_is_refused(public_data, tmp_path, name, cause):

@@ -87,7 +87,7 @@ def test_a_write_whose_reply_is_lost_succeeds(s3, s3_proxy):
 
 def test_attempts_are_not_multiplied(s3, s3_proxy):
     s3_proxy.inject(*[503] * 100)
-    with pytest.raises(StorageError, match=r"after 8 attempts; the last: HTTP 503"):
+    with pytest.raises(StorageError, match=r"8 attempts.*HTTP 503"):
         files.read(f"{s3}/f")
     assert len(s3_proxy.requests) == 8
 

@@ -11,13 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prebake
-from prebake.cli import main
 from prebake.inspection.report import sample
 from prebake.inspection.report.charts import Axis, histogram
 from prebake.inspection.report.sample import counts_at, neighbours
 from prebake.store.folder import Folder
 from tests.loading.made import Made, lengths, make
-from tests.support import GPT2, dataset_files, gpt2_ids, sentences, write_jsonl
+from tests.support import GPT2, dataset_files, gpt2_ids, sentences, status_of, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
 
@@ -47,7 +46,7 @@ class Parser(HTMLParser):
 @pytest.fixture
 def report(tmp_path):
     def call(dataset, *flags):
-        assert main(["report", str(dataset), "-o", str(tmp_path / "report.html"), *map(str, flags)]) == 0
+        assert status_of("report", dataset, "-o", tmp_path / "report.html", *flags) == 0
         parser = Parser()
         parser.feed((tmp_path / "report.html").read_text("utf-8"))
         return parser.tree.close()
@@ -121,7 +120,7 @@ def test_each_row_length_agrees_with_the_rows_that_are_served(mix, report, setti
 def test_row_lengths_that_would_be_refused_say_so(mix, report, capsys, tmp_path):
     lines = table(report(mix, "--seq-len", 256, "--overlong", "error"), "rows")
     assert lines[0]["Rows"].startswith("Refused") and lines[-1]["Rows"].isdecimal()
-    assert main(["report", str(mix), "-o", str(tmp_path / "new.html"), "--seq-len", "8", "--overlong", "error"]) == 1
+    assert status_of("report", mix, "-o", tmp_path / "new.html", "--seq-len", "8", "--overlong", "error") == 1
     assert 'Source "pairs"' in capsys.readouterr().err
     assert not (tmp_path / "new.html").exists()
 
@@ -195,7 +194,7 @@ def test_it_replaces_nothing_that_matters(mix, tmp_path, capsys, name):
     (tmp_path / "link").symlink_to("out")
     os.mkfifo(tmp_path / "pipe")
     before = dataset_files(tmp_path)
-    assert main(["report", str(tmp_path / "out"), "-o", str(tmp_path / name)]) != 0
+    assert status_of("report", tmp_path / "out", "-o", tmp_path / name) != 0
     assert name in capsys.readouterr().err
     assert dataset_files(tmp_path) == before
 
@@ -250,7 +249,7 @@ def test_stages_are_stored_listed_and_plotted(tmp_path, report, capsys):
     boxes = [float(box.get(key)) for box in section.iter("rect") for key in ("x", "width", "y", "height")]
     assert boxes == pytest.approx([0, 25, 0, 100, 25, 75, 0, 25, 25, 75, 25, 75], abs=1)
     assert [cell.text for cell in section.findall(".//tbody/tr")[1]][:6] == ["1", "30", "90", "3", "9", SPELLED]
-    assert main(["info", str(out), "--global-batch-size", "10"]) == 0
+    assert status_of("info", out, "--global-batch-size", "10") == 0
     assert re.search(r"(?m)^1 .* 2[45]\.\d% +[\d.]+ +30 +90 +3 +9$", capsys.readouterr().out)
     assert report(out, "--stages", "[]").find(".//*[@id='stages']") is None
 

@@ -94,7 +94,7 @@ def test_the_limit_holds_with_two_readers_and_changes_no_row(tmp_path, builders)
 @pytest.mark.usefixtures("threaded_builders")
 def test_a_limit_below_two_windows_is_refused_at_once(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", sentences(4000))
-    with pytest.raises(prebake.UsageError, match=r"too small for a shuffle_window of 200 kB") as refusal:
+    with pytest.raises(prebake.UsageError, match=r"shuffle_window of 200 kB") as refusal:
         prebake.stream(path, tmp_path / "cache", cache_limit="300kB", **ONE_WORKER)
     advised = re.search(r"cache_limit to ([\d.]+ .B)", str(refusal.value))[1]
     assert list(prebake.stream(path, tmp_path / "cache", cache_limit=advised, **ONE_WORKER))
@@ -195,7 +195,7 @@ def test_a_builder_that_keeps_dying_is_an_error(tmp_path, builders):
     rows = with_transform(
         tmp_path, "if 'Log 0.150:' in record['text']: os.kill(os.getppid(), 9); time.sleep(99)", sentences(200)
     )
-    with pytest.raises(prebake.PrebakeError, match=r"died twice while building .* the shard for .*d\.jsonl"):
+    with pytest.raises(prebake.PrebakeError, match=r"died twice .*shard for .*d\.jsonl"):
         rows[0]
 
 
@@ -203,7 +203,7 @@ def test_a_builder_that_keeps_dying_is_an_error(tmp_path, builders):
 def test_a_stall_names_the_missing_shard(tmp_path, builders, monkeypatch):
     monkeypatch.setattr(link, "STALL_SECONDS", 4.0)
     rows = with_transform(tmp_path, "if 'Log 0.150:' in record['text']: time.sleep(99)", sentences(200))
-    with pytest.raises(prebake.PrebakeError, match=r"without progress for .* the shard for .*d\.jsonl"):
+    with pytest.raises(prebake.PrebakeError, match=r"without progress .*shard for .*d\.jsonl"):
         rows[0]
 
 

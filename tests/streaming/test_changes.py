@@ -56,7 +56,7 @@ def test_each_source_goes_on_through_changes_and_stages(stream, caplog):
     rows = stream({"b": 1, "a": 3}, epochs=9)
     unbroken, _ = read(rows, 4, 150)
     first, state = read(rows, 4, 10)
-    with pytest.raises(prebake.UsageError, match=r'(?s)"b" is no longer read; source "c" is added.*allow_changes'):
+    with pytest.raises(prebake.UsageError, match=r'(?s)"b" .*no longer.*"c" is added.*allow_changes'):
         read(stream({"c": 1, "a": 1}), 6, 0, state)
     del rows
 

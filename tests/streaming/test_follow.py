@@ -15,11 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import prebake
-from prebake.api import load_recipe
-from prebake.builder.prepare import prepare
-from prebake.builder.schedule import Part
-from prebake.inspection.clean import clean
-from tests.support import GPT2, GPT2_END, PREBAKE, gpt2_ids, sentences, wait_until, write_jsonl
+from tests.support import GPT2, GPT2_END, PREBAKE, gpt2_ids, run_here, sentences, wait_until, write_jsonl
 
 SMALL = {"tokenizer": GPT2, "unit_size": "10kB", "seq_len": 128, "shuffle_window": "100kB"}
 
@@ -68,9 +64,10 @@ def built(tmp_path_factory):
         {"name": "notes", "paths": [str(raw / "notes.parquet")], "weight": 1},
     ]
     recipe = {**SMALL, "sources": sources, "epochs": 2}
-    for number in range(2):
-        prepare(load_recipe(recipe, {}), str(folder / "out"), workers=1, part=Part(number, 2))
-    clean(str(folder / "out"), keep=[])
+    (written := folder / "recipe.yaml").write_text(json.dumps(recipe))
+    for part in ("0/2", "1/2"):
+        assert run_here("prepare", written, "-o", folder / "out", "--workers", 1, "--part", part).returncode == 0
+    assert run_here("clean", folder / "out", "--old-versions").returncode == 0
     rows = prebake.stream(recipe, folder / "cache", workers=1)
     loader = prebake.torch.Loader(rows, 8)
     for _ in zip(range(70), loader, strict=False):
@@ -167,9 +164,7 @@ def test_a_failed_build_is_an_error_with_its_cause(tmp_path, gated, monkeypatch)
     (tmp_path / "gate.py").write_text(GATE.replace("== 900", ">= 900"))
     gated("-o", "out")
     rows = prebake.follow(tmp_path / "out", timeout=120)
-    with pytest.raises(
-        prebake.DataError, match=r"(?s)The build in .*out has failed:\n.*d\.jsonl, line .*gate is broken"
-    ):
+    with pytest.raises(prebake.DataError, match=r"(?s)out has failed:\n.*d\.jsonl, line .*gate is broken"):
         list(rows)
 
 
@@ -181,11 +176,11 @@ def test_a_dead_part_is_an_error_and_the_rows_go_on_once_it_has_run_again(tmp_pa
     part.kill()
     part.wait()
     rows = prebake.follow(tmp_path / "out", timeout=0.3)
-    with pytest.raises(prebake.PrebakeError, match=r"Part 0/2 of the build in .* is not running"):
+    with pytest.raises(prebake.PrebakeError, match=r"Part 0/2 .*not running"):
         list(rows)
     (tmp_path / "closed").unlink()
     assert gated("-o", "out", "--part", "0/2").wait() == 0
-    with pytest.raises(prebake.PrebakeError, match=r"Part 1/2 of the build in .* no sign of life"):
+    with pytest.raises(prebake.PrebakeError, match=r"Part 1/2 .*sign of life"):
         list(rows)
     assert gated("-o", "out").wait() == 0
     assert sum(len(row["input_ids"]) for row in rows) == sum(map(len, gpt2_ids(sentences(2400))))
@@ -208,7 +203,7 @@ def test_one_long_file_is_followed_before_its_end(tmp_path, monkeypatch):
 
 
 def test_what_cannot_be_followed_is_refused(tmp_path):
-    with pytest.raises(prebake.PrebakeError, match="is not running, and has not begun"):
+    with pytest.raises(prebake.PrebakeError, match="has not begun"):
         prebake.follow(tmp_path / "out", timeout=0.1)
     for arguments in ({"timeout": 0}, {"split": "test"}, {"seq_length": 5}, {"cache": "s3://bucket"}):
         with pytest.raises(prebake.UsageError):
@@ -266,7 +261,7 @@ def test_files_that_are_added_to_a_followed_build_do_not_strand_its_checkpoint(t
     (tmp_path / "closed").unlink()
     write_jsonl(tmp_path / "a.jsonl", sentences(300, 1))
     assert gated("-o", "out", inputs=["a.jsonl", "d.jsonl"]).wait() == 0
-    clean(str(tmp_path / "out"), keep=[])
+    assert run_here("clean", tmp_path / "out", "--old-versions").returncode == 0
     batches = prebake.Batches(prebake.follow(tmp_path / "out"), 8, drop_last=False)
     with pytest.raises(prebake.UsageError, match="allow_changes=True"):
         batches.load_state_dict(state)

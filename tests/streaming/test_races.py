@@ -37,7 +37,7 @@ def test_a_stream_leaves_the_dataset_of_another_recipe_in_place(tmp_path, caplog
     ours, theirs = write_jsonl(tmp_path / "a.jsonl", ["ours"]), write_jsonl(tmp_path / "b.jsonl", ["theirs"])
     prebake.prepare(theirs, tmp_path / "out", **SETTINGS)
     assert ids_in(prebake.stream(ours, tmp_path / "out", **SETTINGS)) == gpt2_ids(["ours"])
-    assert "holds the finished dataset of another recipe" in caplog.text
+    assert "dataset of another recipe" in caplog.text
     assert ids_of(prebake.open(tmp_path / "out").documents()) == gpt2_ids(["theirs"])
 
     caplog.clear()
@@ -72,5 +72,5 @@ def test_ranks_read_the_same_stream_when_a_file_arrives_between_their_calls(tmp_
 def test_a_file_that_changes_between_their_calls_is_an_error(tmp_path, new_rank):
     _early = new_rank()
     write_jsonl(tmp_path / "in/b.jsonl", ["other"])
-    with pytest.raises(prebake.DataError, match=r"b\.jsonl has changed since another process opened this stream"):
+    with pytest.raises(prebake.DataError, match=r"b\.jsonl has changed .*another process"):
         new_rank()

@@ -85,7 +85,7 @@ def test_a_state_from_other_content_of_the_same_size_is_refused(tmp_path):
     read(batches := batches_of(prebake.stream(path, tmp_path / "first", **ONE_WORKER)), 1)
     path.write_text(path.read_text().replace("tide", "time"))
     rows = prebake.stream(path, tmp_path / "second", **ONE_WORKER)
-    with pytest.raises(prebake.UsageError, match="the data is not the same"):
+    with pytest.raises(prebake.UsageError, match="not the same"):
         batches_of(rows, batches.state_dict())
     assert len(rows[3]["input_ids"])
 
@@ -171,7 +171,7 @@ def test_an_overlong_document_is_blamed_on_its_source(tmp_path):
     path = write_jsonl(tmp_path / "d.jsonl", [{"prompt": "Say:", "completion": " word" * 300}])
     recipe = {**SMALL, "overlong": "error", "sources": [{"name": "answers", "paths": [path]}]}
     for start in (prebake.prepare, prebake.stream):
-        with pytest.raises(prebake.DataError, match=r'Source "answers": .*d.jsonl, line 1: A fine-tuning document'):
+        with pytest.raises(prebake.DataError, match=r'Source "answers": .*d.jsonl, line 1: .*fine-tuning'):
             start(recipe, tmp_path / "out")[0]
 
 

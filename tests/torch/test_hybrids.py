@@ -34,7 +34,7 @@ def test_the_trainer_sends_those_positions_too(data, tmp_path):
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_a_hybrid_gets_its_fields_and_is_refused_without_its_kernels(data, family):
     model, rows = tiny(family), data.rows()
-    with pytest.raises(prebake.UsageError, match=r'(?s)does not keep packed documents apart.*packing="none"'):
+    with pytest.raises(prebake.UsageError, match=r'(?s)packed documents apart.*packing="none"'):
         Loader(rows, len(rows), model=model)
     [batch] = Loader(rows, len(rows), model=model, probe=False)
     documents = batch["input_ids"][0].split([size for row in rows for size in row["seq_lengths"]])

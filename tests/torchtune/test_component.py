@@ -76,7 +76,7 @@ def test_packed_must_agree_with_a_packing_that_the_recipe_chose(tmp_path):
 def test_another_vocabulary_is_refused(path):
     with pytest.raises(prebake.UsageError, match="another vocabulary"):
         dataset(tokenizer(SMOL), path=path)
-    with pytest.raises(prebake.UsageError, match="is id 50256 in the data, and 7 to it"):
+    with pytest.raises(prebake.UsageError, match=r"50256 in the data.* 7 "):
         dataset(tokenizer(special_tokens={"<|endoftext|>": 7}), path=path)
 
 

@@ -13,9 +13,8 @@ import prebake
 from prebake import UsageError
 from prebake.messages import DIVIDED, KEPT_AS_TEXT, NO_REPLY
 from prebake.records.chat.dialect import Dialect
-from prebake.records.templates import settle_template
 from tests.records.chat.chats import TOOLS, TRL_TEMPLATES, call, chatml, reply, result, stock, system, trained, user
-from tests.records.helpers import encode, ids, shown, source
+from tests.records.helpers import encode, ids, shown
 from tests.support import GPT2, SMOL
 
 pytestmark = pytest.mark.usefixtures("threaded_workers")
@@ -192,14 +191,21 @@ def test_a_model_is_saved_to_stop_at_those_tokens(tmp_path):
 
 
 def test_the_template_may_be_another_models(tmp_path):
-    expected = AutoTokenizer.from_pretrained(SMOL).chat_template
-    assert settle_template(source(chat_template=SMOL)).chat_template == expected
-    with pytest.raises(UsageError, match="gpt2 has no chat template"):
-        settle_template(source(chat_template="openai-community/gpt2"))
-    with pytest.raises(UsageError, match="no chat template file"):
-        settle_template(source(chat_template="templates/mine.jinja"))
-    with pytest.raises(UsageError, match="is no file, and no model gave it"):
-        settle_template(source(chat_template=str(tmp_path)))
-    (tmp_path / "tokenizer.json").write_text("{}")
-    (tmp_path / "chat_template.jinja").write_text(chatml())
-    assert settle_template(source(chat_template=str(tmp_path))).chat_template == chatml()
+    def saved_template(given):
+        chats = [{"messages": [user("Ask"), reply("Ans")]}]
+        data = prebake.prepare(chats, tmp_path / "out", tokenizer=SMOL, chat_template=str(given), workers=1)
+        data.save_tokenizer(tmp_path / "saved")
+        return AutoTokenizer.from_pretrained(tmp_path / "saved").chat_template
+
+    assert saved_template(SMOL) == AutoTokenizer.from_pretrained(SMOL).chat_template
+    (model := tmp_path / "model").mkdir()
+    for given, cause in [
+        (GPT2, "gpt2 has no chat"),
+        ("templates/mine.jinja", "no chat template file"),
+        (model, "no file"),
+    ]:
+        with pytest.raises(UsageError, match=cause):
+            saved_template(given)
+    (model / "tokenizer.json").write_text("{}")
+    (model / "chat_template.jinja").write_text(chatml())
+    assert saved_template(model) == chatml()
