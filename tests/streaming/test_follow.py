@@ -202,6 +202,16 @@ def test_one_long_file_is_followed_before_its_end(tmp_path, monkeypatch):
     assert not list(tmp_path.glob("out/.prebake/receipts/*-*"))
 
 
+@pytest.mark.parametrize(
+    ("packing", "settings"),
+    [("best_fit", {"share_prefixes": True}), ("best_fit", {"overlong": "slide"}), ("concat", {"stride": 8})],
+)
+def test_a_follower_takes_the_settings_that_suit_the_recipes_packing(tmp_path, packing, settings):
+    records = [{"prompt": "Say something:", "completion": f" {text[:20]}"} for text in sentences(30)]
+    data = prebake.prepare(records, tmp_path / "out", tokenizer=GPT2, seq_len=32, packing=packing, workers=1)
+    assert contents(prebake.follow(tmp_path / "out", **settings)) == contents(data.rows(**settings))
+
+
 def test_what_cannot_be_followed_is_refused(tmp_path):
     with pytest.raises(prebake.PrebakeError, match="has not begun"):
         prebake.follow(tmp_path / "out", timeout=0.1)

@@ -48,7 +48,8 @@ def start_following(
         raise UsageError(f"timeout cannot be {timeout!r}. Give a number of seconds above 0.")
     if cache and files.is_remote(cache):
         raise UsageError(f"A follower's cache must be a folder on a mounted disk, not {files.display(cache)}.")
-    with_row_settings(RowSettings(packing="concat", seq_len=2**30), changes)
+    concat = changes.get("stride") or changes.get("attend_across")  # the recipe is not known yet: assume one that suits
+    with_row_settings(RowSettings(packing="concat" if concat else "best_fit", seq_len=2**30), changes)
 
     build = FollowedBuild(Folder(url, ChunkCache(cache, limit) if files.is_remote(url) else None), timeout)
     outline = build.outline
