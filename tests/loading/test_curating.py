@@ -164,6 +164,15 @@ def test_ids_lines_and_files_are_excluded(web, way):
         all_tokens(web.rows(way, exclude=["doc-17", "doc-999"]))
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_a_line_is_found_behind_a_record_and_blank_lines_that_are_longer_than_a_unit(web, way):
+    web.records[3]["unused"] = "x" * 9000
+    web.write()
+    lines = (file := web.folder / "web/a.jsonl").read_text().splitlines(keepends=True)
+    file.write_text("".join([*lines[:9], "\n" * 6000, *lines[9:]]))
+    assert all_tokens(web.rows(way, exclude=["a.jsonl:6131"])) == web.tokens(lambda record: record["id"] != "doc-130")
+
+
 def test_an_excluded_id_may_be_deleted_but_a_line_may_not_move(web):
     before, by_line = (batches_of(web.rows("open", exclude=[entry])) for entry in ("doc-17", "a.jsonl:18"))
     first, _ = read(before, 3), read(by_line, 3)

@@ -88,7 +88,8 @@ class Source:
         while start and lines <= last:
             task -= 1
             earlier = [unit.built for unit in self.units([Piece(task)])[0] if unit and unit.built]
-            lines, start = lines + sum(built.lines for built in earlier), earlier[0].places[0].start
+            if earlier:  # no line begins in a range that lies within a long record
+                lines, start = lines + sum(built.lines for built in earlier), earlier[0].places[0].start
         return lines + 1
 
     def column(self, name: str) -> Any:
