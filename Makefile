@@ -52,8 +52,8 @@ lint: $(VENV)/test.installed
 
 $(VENV)/core.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q "pip>=25.1"
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip $(INSTALL) "pip>=25.1"
+	$(BIN)/pip $(INSTALL) -e .
 	touch $@
 
 $(VENV)/test.installed: $(VENV)/core.installed

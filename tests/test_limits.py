@@ -6,12 +6,11 @@ import tracemalloc
 import pytest
 
 import prebake
-from prebake.cli import main
 from prebake.recipe.load import read_recipe
 from prebake.streaming.client import BuilderClient
 from prebake.tokenizer.engine import MAX_WORD
 from tests.loading.made import Made, make
-from tests.support import GPT2, SMOL, gpt2_ids, write_jsonl
+from tests.support import GPT2, SMOL, gpt2_ids, status_of, write_jsonl
 
 NESTED = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(10))
 MERGED = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
@@ -78,7 +77,7 @@ def test_an_exception_is_short_and_keeps_its_place_and_its_way_out(tmp_path, key
 
 def test_windows_gets_one_line(monkeypatch, capsys):
     monkeypatch.setattr(sys, "platform", "win32")
-    assert main(["info", "out"]) == 2
+    assert status_of("info", "out") == 2
     with pytest.raises(prebake.UsageError, match="does not support Windows") as raised:
         prebake.open("out")
     assert capsys.readouterr().err.splitlines() == [str(raised.value)]

@@ -70,7 +70,7 @@ class Job:
     def finish(self, driver):
         result = json.loads(driver.communicate()[0])
         assert driver.returncode == 0
-        assert run(*self.arguments, "-o", self.folder / "local").returncode == 0
+        assert run(*self.arguments, "-o", self.folder / "local", "--workers", 1).returncode == 0
         assert dataset_files(self.out) == dataset_files(self.folder / "local")
         return result
 

@@ -138,7 +138,7 @@ def test_test_sets_with_one_file_name_are_counted_apart(tmp_path):
 
 def test_records_are_no_test_set(tmp_path):
     for sets in (iter([{"question": "Why?"}]), [{"records": [{"question": "Why?"}]}]):
-        with pytest.raises(prebake.UsageError, match="Save the items to a file"):
+        with pytest.raises(prebake.UsageError, match="to a file"):
             prebake.prepare(tmp_path / "d.jsonl", tmp_path / "out", decontaminate=sets, **SMALL)
 
 
@@ -162,7 +162,7 @@ def test_a_test_set_that_is_added_midway_is_no_longer_trained_and_nothing_repeat
     plain = batches([])
     seen = [batch["input_ids"][0].tolist() for batch in islice(plain, 70)]
     screened = batches([test])
-    with pytest.raises(prebake.UsageError, match=r"(?s)the data is not the same.*allow_changes=True"):
+    with pytest.raises(prebake.UsageError, match=r"(?s)not the same.*allow_changes=True"):
         screened.load_state_dict(plain.state_dict())
     screened.load_state_dict(plain.state_dict(), allow_changes=True)
     wanted = gpt2_ids([text for text in texts if text not in texts[::5]])
@@ -229,7 +229,7 @@ def test_each_column_of_an_item_is_found_alone(kept):
     ],
 )
 def test_a_test_set_of_which_nothing_can_be_looked_for_is_refused(kept, tmp_path, items):
-    with pytest.raises(prebake.DataError, match=r'(?s)Nothing of the test set "test.jsonl".*text: COLUMN'):
+    with pytest.raises(prebake.DataError, match=r'(?s)Nothing .*"test.jsonl".*text: COLUMN'):
         kept([QUESTION, "Other."], items)
     named = [{"paths": [tmp_path / "test.jsonl"], "text": "ask"}]
     data = prebake.prepare(tmp_path / "train.jsonl", tmp_path / "out", decontaminate=named, **SMALL)

@@ -13,8 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prebake
-from prebake import readers
-from prebake.errors import DataError
+from prebake import DataError, readers
 from tests.readers.reading import placed, put, source_of, tasks_of
 from tests.support import GPT2, gpt2_ids, ids_of, python_of, sentences
 

@@ -4,7 +4,8 @@ import tracemalloc
 
 import pytest
 
-from prebake.errors import BadRecord, UsageError
+from prebake import UsageError
+from prebake.errors import BadRecord
 from prebake.fms.handlers import compile_jinja, render_jinja
 from prebake.records import budget
 from tests.records.chat.chats import chatml, reply, user

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from prebake.errors import UsageError
+from prebake import UsageError
 from prebake.records.chat.reading import read_messages
 from tests.records.chat.chats import TOOLS, call, chatml, load, render, reply, result, stock, system, trained, user
 from tests.records.chat.test_skeletons import FEW, OTHERS, SCRAPS, outcome

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from prebake.errors import BadRecord, UsageError
+from prebake import UsageError
+from prebake.errors import BadRecord
 from prebake.records.chat.reading import read_messages
 from tests.records.chat.chats import TRL_TEMPLATES, chatml, load, reply, stock, trained, user
 

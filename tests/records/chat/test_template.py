@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prebake.errors import BadRecord, UsageError
+from prebake import UsageError
+from prebake.errors import BadRecord
 from prebake.messages import EMPTY_REPLY, LOST_REASONING, NO_END
 from prebake.records.chat.replies import marked_spans
 from tests.records.chat.chats import call, chatml, load, render, reply, result, stock, system, trained, user
