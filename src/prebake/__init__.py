@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from prebake.places import Origin
     from prebake.records.transform.running import Skip
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Batches",
     "DataError",
