@@ -74,7 +74,9 @@ class DataLoader(_Base):  # type: ignore[misc]
                 logging.getLogger("prebake").warning("The train rows have ended, and go on into their next epoch.")
 
     def state_dict(self) -> dict[str, Any]:
-        return self.batches.state_dict()
+        state = self.batches.state_dict()
+        del state["order"]["weights"]  # a checkpoint must have every key, and would lack that of a new source
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on at the state's next row. How many rows the ranks take at once may differ, and is no change."""

@@ -22,3 +22,13 @@ def test_a_plain_checkpoint_goes_on_at_its_step(case):
     assert [batch["input_ids"].tolist() for batch in islice(loader, 2)] == json.loads(
         (folder / "next.json").read_text()
     )
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_one_that_is_loaded_without_its_weights_is_refused():
+    loader = prebake.torch.Loader(prebake.open(RECORDED / "mix/dataset").rows(), 2)
+    state = loader.state_dict()
+    del state["order"]["weights"]
+    dcp.load({"loader": state}, checkpoint_id=RECORDED / "distributed/mix")
+    with pytest.raises(prebake.UsageError, match="lacks its weights"):
+        loader.load_state_dict(state, allow_changes=True)

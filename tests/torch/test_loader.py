@@ -139,6 +139,21 @@ def test_a_changed_run_resumes_from_a_distributed_checkpoint(data, tmp_path, wei
     assert unpadded(resumed) == unpadded(changed)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_takes_weights_that_it_has_no_keys_for(data, tmp_path):
+    first = Loader(data.rows(), 4)
+    list(islice(first, 4))
+    dcp.save({"loader": first}, checkpoint_id=tmp_path)
+    resumed, expected = (Loader(data.rows(weights={"text": 1, "chat": 3}), 4) for _ in range(2))
+    state = resumed.state_dict()
+    del state["order"]["weights"]
+    dcp.load({"loader": state}, checkpoint_id=tmp_path)
+    resumed.load_state_dict(state, allow_changes=True)
+    expected.load_state_dict(first.state_dict(), allow_changes=True)
+    assert resumed.step == 4
+    assert unpadded(resumed) == unpadded(expected)
+
+
 def test_a_loader_that_was_made_before_its_process_knew_its_rank_is_refused(data, monkeypatch):
     early, told = Loader(data.rows(), 8), Loader(data.rows(), 8, rank=0, world_size=1)
     monkeypatch.setenv("RANK", "1")

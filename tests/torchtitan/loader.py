@@ -75,6 +75,10 @@ rest = read(ranks(changed, 2, saved="after"), None)
 tokens = sorted(token for row in first + second + rest for token in row if token)
 assert tokens == sorted(token for row in padded(once) for token in row if token)
 
+# A checkpoint knows nothing of the weights that come after it.
+weighted = Config(rows=lambda: DATA.rows(weights={"data": 1}), allow_changes=True, infinite=False, drop_last=False)
+assert sorted(first + read(ranks(weighted, saved="before"), None)) == padded(once)
+
 with refused("share prefixes"):
     print(next(iter(prebake.Batches(DATA.rows(share_prefixes=True), 2))).segment_ids)
 with refused("must be a function"):

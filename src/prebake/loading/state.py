@@ -80,7 +80,8 @@ def state_of(order: Order, position: Position, given: Order) -> dict[str, Any]:
     """The state of a reader that was `given` one order, and has come to a position in this one.
 
     torch.distributed.checkpoint loads only the keys that a new reader's state has. So the keys never change, in a run
-    or between releases, and all that matters is in the string "ledger".
+    or between releases, and all that matters is in the string "ledger". Only the "weights" have keys that depend on
+    the mix, by which the checkpoints of release 2 are loaded.
     """
     if (stage := position.mark.stage or 0) not in order.encoded:
         lists: dict[tuple[str, ...], tuple[str, ...]] = {}  # a long one would else be stored for each source

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from prebake.errors import UsageError
 from prebake.identity import key_of
 from prebake.loading.state import ORDER_VERSION, Count, contradiction, damaged, other_version
 from prebake.order.reading import Weights
@@ -86,6 +87,10 @@ def parsed(value: Any, schema: Any) -> Any:
 def read_old_state(saved: Mapping[str, Any]) -> State:
     if (version := saved["order"].get("order_version")) != 1:
         raise damaged("its ledger is missing") if version == ORDER_VERSION else other_version(version)
+    if "weights" not in saved["order"]:
+        raise UsageError(
+            "This state of an earlier release lacks its weights.\nLoad it whole, with the mix that it had."
+        )
     state: State = parsed(dict(saved), State)
     (step, first), size = state.steps_from, state.global_batch_size
     stop = first + (state.step - step) * size
