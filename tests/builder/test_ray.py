@@ -231,12 +231,14 @@ def test_a_programs_own_ray_writes_to_a_bucket_and_stays_up(cluster, s3, tmp_pat
 @pytest.mark.slow
 def test_the_count_of_workers_follows_the_cluster(cluster, tmp_path):
     code = (
-        "import sys, time\nfrom prebake.builder import queue, unit\n"
-        "ray = queue.start_executor('ray', unit.UnitBuilder(None, sys.argv[1]), None)\n"
+        "import sys, time\nfrom prebake import api\nfrom prebake.builder import inputs, plan, queue, unit\n"
+        f"planned = plan.make_plan(inputs.find_inputs(api.load_recipe(sys.argv[2], dict(tokenizer={GPT2!r}))))\n"
+        "ray = queue.start_executor('ray', unit.UnitBuilder(planned.settings, sys.argv[1]), None)\n"
         "print(ray.workers, flush=True)\nwhile ray.workers == 1: time.sleep(0.1)\nprint(ray.workers)\nray.close()"
     )
     environment = {**os.environ, **cluster.environment}
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path], env=environment, stdout=subprocess.PIPE) as driver:
+    command = [sys.executable, "-c", code, tmp_path, write_jsonl(tmp_path / "d.jsonl", TEXTS)]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as driver:
         assert driver.stdout.readline() == b"1\n"
         node = cluster.add(tmp_path)
         assert b"2\n" in driver.stdout.readlines()
