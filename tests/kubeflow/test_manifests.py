@@ -300,6 +300,15 @@ def test_larger_units_get_more_memory(flags, memory):
     assert container["resources"]["limits"] == {"cpu": "4", "memory": memory}
 
 
+def test_the_pods_find_an_excluded_file_in_their_own_dataset(tmp_path):
+    (tmp_path / "a.jsonl").touch()
+    recipe = {"tokenizer": GPT2, "exclude": ["./a.jsonl:3", "./an-id"], "sources": [{"paths": ["a.jsonl"]}]}
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    text = generate("recipe.yaml", "--dataset-uri", "hf://a/b", "--script", "/app/train.py", cwd=tmp_path)
+    shipped = yaml.safe_load(shipped_files(by_kind(text))["recipe.yaml"])
+    assert shipped["exclude"] == ["/workspace/dataset/a.jsonl:3", "./an-id"]
+
+
 def test_the_pods_get_the_list_of_exclusions_and_find_the_images(tmp_path):
     (tmp_path / "bad.txt").write_text("doc-17\ndata/a.jsonl:3\n")
     recipe = {"tokenizer": GPT2, "exclude": "bad.txt", "sources": [{"paths": ["data"], "image_folder": "pictures"}]}

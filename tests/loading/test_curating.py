@@ -6,6 +6,7 @@ import json
 import os
 import random
 from collections import Counter
+from functools import partial
 
 import pandas as pd
 import pyarrow.parquet as pq
@@ -129,6 +130,26 @@ def test_filters_leave_the_validation_rows_alone_and_values_divide_them(web):
     held_out = {token for ids in whole for token in ids}
     german = held_out.intersection(web.tokens(lambda record: record["meta"]["language"] == "de"))
     assert set(all_tokens(data.rows("validation", "web/de", by="meta.language"))) == german
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_run_on_some_values_validates_on_all(web, way):
+    recipe, german = web.recipe(validation=0.2), {"by": "meta.language", "weights": {"web/de": 1}}
+    data = prebake.prepare(recipe, web.folder / "out", workers=1)
+    rows = {
+        "open": data.rows,
+        "stream": partial(prebake.stream, recipe, web.folder / "cache", workers=1),
+        "follow": partial(prebake.follow, web.folder / "out"),
+    }[way]
+    held_out = sorted(token for one in data.documents(split="validation") for token in one.input_ids.tolist())
+    assert all_tokens(rows(**german).validation) == all_tokens(rows(split="validation", **german)) == held_out
+
+
+def test_an_excluded_path_starts_at_the_recipe_wherever_it_is_read(web, monkeypatch):
+    (web.folder / "recipe.yaml").write_text(json.dumps(web.recipe(exclude=["./web/a.jsonl:3", "./web/b.jsonl.gz"])))
+    monkeypatch.chdir(web.folder / "web")
+    rows = prebake.prepare(web.folder / "recipe.yaml", web.folder / "out", workers=1).rows()
+    assert all_tokens(rows) == web.tokens(lambda record: (number := int(record["id"][4:])) < 150 and number != 2)
 
 
 @pytest.mark.parametrize("way", WAYS)

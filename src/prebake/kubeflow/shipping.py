@@ -51,6 +51,9 @@ class Shipment:
         if isinstance(listed := recipe.rows.exclude, str):  # a list that is here travels inside the recipe
             is_here = os.path.isfile(listed)
             rows["exclude"] = list(listed_entries(listed)) if is_here else self._path(listed, recipe.folder)
+        elif listed:  # a file below the recipe's folder lies elsewhere in the pods
+            here = f"{recipe.folder}/"
+            rows["exclude"] = [self._path(entry, here) if entry.startswith(here) else entry for entry in listed]
         for text in _strings(plain):
             refuse_credentials(text, "The recipe", queries=False)
         self._add(RECIPE, to_yaml({**plain, **rows}).encode())

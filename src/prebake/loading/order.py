@@ -240,9 +240,12 @@ class Order:
         marked = (source for source in self.sources if (source.column("splits") & SPLIT_BITS["validation"]).any())
         return any(_may_have_rows(source, "validation") for source in marked)
 
-    def held_out(self, sample: int | None = None) -> "Order":
-        """The validation rows of the same sources, packed alike."""
-        return Order(self.data, self.sources, None, "validation", validation_settings(self.settings, sample))
+    def held_out(self, sample: int | None = None, whole: bool = False) -> "Order":
+        """The validation rows of the same sources, packed alike. With `whole`, also of values that are not read."""
+        sources, settings = self.sources, validation_settings(self.settings, sample)
+        if whole and settings.by:
+            sources, settings = [*{s.base: s.part(None, "") for s in sources}.values()], replace(settings, by=None)
+        return Order(self.data, sources, None, "validation", settings)
 
     def refuse_empty(self) -> None:
         """Refuse a source that is to be read but has no rows, as far as that is known without building anything."""

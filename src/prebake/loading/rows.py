@@ -52,7 +52,7 @@ class Rows:
     @property
     def validation(self) -> "Rows | None":
         """The rows that the same sources hold out, if they hold any out. Asking builds nothing."""
-        return Rows(self._order.held_out()) if self._order.holds_out else None
+        return Rows(self._order.held_out(whole=True)) if self._order.holds_out else None
 
     def with_settings(self, **row_settings: Any) -> "Rows":
         """The rows of the same sources and weights, at other `row_settings`."""

@@ -185,11 +185,21 @@ def _anchored(values: Mapping[str, Any], folder: str) -> dict[str, Any]:
     for key in ("image_folder", "exclude"):
         if isinstance(path := values.get(key), str | os.PathLike) and path:
             anchored[key] = files.absolute(path, folder)
+    if isinstance(entries := values.get("exclude"), list | tuple):
+        anchored["exclude"] = [_anchored_entry(entry, folder) for entry in entries]
     for key in ("tokenizer", "chat_template"):  # each is a path only if there is such a file
         if isinstance(value := values.get(key), str | os.PathLike) and value:
             path = files.absolute(value, folder)
             anchored[key] = path if files.is_remote(path) or os.path.exists(path) else os.fspath(value)
     return anchored
+
+
+def _anchored_entry(entry: Any, folder: str) -> Any:
+    """An entry of `exclude` such as ./web/a.jsonl:3 is read in other folders too. Without that file it may be an id."""
+    if not (isinstance(entry, str) and entry.startswith(("./", "../"))):
+        return entry
+    path = files.absolute(entry, folder)
+    return path if os.path.isfile(path) or os.path.isfile(path.rpartition(":")[0]) else entry
 
 
 def _check_sources(sources: list[Source], place: str) -> None:

@@ -140,7 +140,7 @@ def growing_order(data: Data, recipe: Recipe, split: Split) -> Order:
     if split == "validation":
         if not any(stored_sizes(source, split).any() for source in sources):
             raise UsageError("This recipe holds nothing out. Give it a share such as validation: 0.01.")
-        return Order(data, sources, None, "train", settings).held_out(settings.num_rows)
+        return Order(data, sources, None, "train", settings).held_out(settings.num_rows, whole=True)
     trained = {source.name for source in sources if stored_sizes(source, "train").any()}
     mixes = [weights or dict.fromkeys(trained, 1), *(stage.weights for stage in settings.stages)]
     if not all(any(mix.get(name) for name in trained) for mix in mixes):
