@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,9 @@ from hypothesis import HealthCheck, settings
 
 from prebake.runtime.processes import usable_cores
 from tests.support import ROOT
+from tests.threaded import builders_on_threads, workers_on_threads
 
-pytest_plugins = ["tests.services.fixtures", "tests.threaded"]
+pytest_plugins = ["tests.services.fixtures"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -108,3 +110,25 @@ def public_data():
     if not os.path.isdir(os.environ.get("PREBAKE_TEST_DATA", "")):
         pytest.skip("PREBAKE_TEST_DATA does not name a folder")
     return Path(os.environ["PREBAKE_TEST_DATA"])
+
+
+@pytest.fixture
+def threaded_workers(monkeypatch):
+    with workers_on_threads():
+        yield
+        monkeypatch.undo()  # a test may have replaced the same names
+
+
+@pytest.fixture
+def threaded_builders(threaded_workers):
+    with builders_on_threads():
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef, request):
+    """Where all the tests of a file have threaded workers, so do the fixtures that they share."""
+    marks = request.node.iter_markers("usefixtures") if fixturedef.scope == "module" else ()
+    threaded = any({"threaded_workers", "threaded_builders"} & {*mark.args} for mark in marks)
+    with workers_on_threads() if threaded else nullcontext():
+        return (yield)

@@ -1,15 +1,14 @@
 """Workers as threads of the test's own process, for tests of what is built rather than of who builds it.
 
 A worker process spends half a second on imports and the tokenizer, which is ten times the work in most tests.
-A test asks for `threaded_workers`, or for `threaded_builders` if it streams. Fixtures of a wider scope, and commands
-that are started with `run`, still get real processes.
+A test asks for the fixture `threaded_workers`, or for `threaded_builders` if it streams. Commands that are started
+with `run` still get real processes. It needs no pytest, so that it also runs in the other environments.
 """
 
 import pickle
 import threading
-from contextlib import nullcontext
-
-import pytest
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
 
 from prebake import files
 from prebake.builder.worker import attempt
@@ -53,21 +52,20 @@ def loaded_once(spec, spellings=None):
     return _references[key]
 
 
-@pytest.fixture
-def threaded_workers(monkeypatch):
-    use_threaded_workers(monkeypatch)
+@contextmanager
+def workers_on_threads():
+    with (
+        patch("prebake.builder.processes.WorkerProcess", ThreadedWorker),
+        patch("prebake.builder.processes.head_start", lambda output, executor: nullcontext()),
+        patch("prebake.tokenizer.engine.Reference", loaded_once),
+        patch("prebake.tokenizer.engine._shared", {}),  # an engine remembers how much it has encoded
+    ):
+        yield
 
 
-def use_threaded_workers(monkeypatch):
-    monkeypatch.setattr("prebake.builder.processes.WorkerProcess", ThreadedWorker)
-    monkeypatch.setattr("prebake.builder.processes.head_start", lambda output, executor: nullcontext())
-    monkeypatch.setattr("prebake.tokenizer.engine.Reference", loaded_once)
-    monkeypatch.setattr("prebake.tokenizer.engine._shared", {})  # an engine remembers how much it has encoded
-
-
-@pytest.fixture
-def threaded_builders(threaded_workers, monkeypatch):
-    """The builders of streams run on threads too. They end with the test, so its streams must not outlive it."""
+@contextmanager
+def builders_on_threads():
+    """The builders of streams end with the block, so the streams must not be read after it."""
     running = []
 
     def serve(lease, cache, *arguments):
@@ -85,8 +83,10 @@ def threaded_builders(threaded_workers, monkeypatch):
             running.append((lease, threading.Thread(target=serve, args=(lease, cache, *arguments), daemon=True)))
             running[-1][1].start()
 
-    monkeypatch.setattr("prebake.streaming.client._spawn", spawn)
-    yield
-    for lease, thread in running:
-        lease.release()
-        thread.join()
+    try:
+        with patch("prebake.streaming.client._spawn", spawn):
+            yield
+    finally:
+        for lease, thread in running:
+            lease.release()
+            thread.join()

@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer,
 
 import prebake
 from tests.ranks import exit_together
+from tests.threaded import builders_on_threads, workers_on_threads
 
 WORDS = 200
 SEQ_LEN = 32
@@ -409,6 +410,7 @@ if __name__ == "__main__":
             continue
         for scenario in ON_ONE_RANK:
             (folder := root / kind / scenario.__name__).mkdir(parents=True)
-            scenario(folder, kind)
+            with workers_on_threads(), builders_on_threads():
+                scenario(folder, kind)
     if sys.argv[2] == "two":
         exit_together()

@@ -16,7 +16,6 @@ from tests.images import families
 from tests.images.drawing import draw
 from tests.images.families import FAMILIES, SMOLVLM, image_chats, through_processor, trained_text
 from tests.support import write_jsonl
-from tests.threaded import use_threaded_workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("threaded_workers")]
 
@@ -27,9 +26,7 @@ def prepared(request, tmp_path_factory):
     records = image_chats(folder, 12)
     tokenizer = families.save_processor(family, folder / "model")
     chats = write_jsonl(folder / "chats.jsonl", records)
-    with pytest.MonkeyPatch.context() as patch:  # each worker process would import transformers anew
-        use_threaded_workers(patch)
-        data = prebake.prepare(chats, folder / "out", tokenizer=tokenizer, workers=1, seq_len=640)
+    data = prebake.prepare(chats, folder / "out", tokenizer=tokenizer, workers=1, seq_len=640)
     return family, data, [through_processor(families.processor(family), record, folder) for record in records], records
 
 
