@@ -96,7 +96,7 @@ def stream(
     folder, limit = files.absolute(cache), parse_cache_limit(cache_limit)
     # As with a prepared dataset, the recipe's own num_rows is about training.
     settings = {"num_rows": None, **settings} if split == "validation" else settings
-    return Rows(start_stream(load_recipe(recipe, settings, folder), folder, split, limit, workers))
+    return Rows(start_stream(load_recipe(recipe, settings, folder), folder, split, limit, workers), settings)
 
 
 def follow(
@@ -121,7 +121,8 @@ def follow(
 
     settings = {"num_rows": None, **row_settings} if split == "validation" else row_settings
     folder = None if cache is None else files.absolute(cache)
-    return Rows(start_following(files.absolute(out), split, folder, parse_cache_limit(cache_limit), timeout, settings))
+    order = start_following(files.absolute(out), split, folder, parse_cache_limit(cache_limit), timeout, settings)
+    return Rows(order, settings)
 
 
 def load_recipe(

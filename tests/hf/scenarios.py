@@ -296,7 +296,8 @@ def settings_that_would_break_rows_are_corrected(folder, kind):
 def a_length_that_the_rows_state_rules(folder, kind):
     data, unstated = prepared(folder, validation=0.3), {"num_train_epochs": KINDS[kind][1].num_train_epochs}
     by_epochs = ((data.rows(epochs=epochs), {"num_train_epochs": epochs}) for epochs in (1, 2))
-    for rows, agreeing in ((data.rows(num_rows=7), {"max_steps": 4}), *by_epochs):
+    by_recipe = prepared(folder, validation=0.3, epochs=1).rows(), {"num_train_epochs": 1}
+    for rows, agreeing in ((data.rows(num_rows=7), {"max_steps": 4}), *by_epochs, by_recipe):
         for settings in (unstated, agreeing):
             trainer = make_trainer(kind, rows, folder, eval_strategy="epoch", **settings)
             assert trainer.train().global_step == rows.info(2)["trainer_steps"]

@@ -87,6 +87,7 @@ for config, words in [
     (Config(), "either dataset_path or rows"),
     (Config(rows=lambda: DATA), "not a Dataset"),
     (Config(rows=lambda: DATA.rows(seq_len=128)), "training.seq_len is 256"),
+    (Config(rows=lambda: prebake.follow("data", seq_len=128)), "training.seq_len is 256"),
     (Config(rows=lambda: DATA.rows(share_prefixes=True)), "shared prefixes"),
     (Config(dataset_path=str(GOLDEN / "preference/dataset")), "preference data"),
     (Config(dataset_path=str(GOLDEN / "images/dataset")), "has images"),

@@ -16,9 +16,9 @@ class Length:
         self._stated = ""
         if settings.num_rows:
             self._stated = f"num_rows={settings.num_rows}"
-        elif (settings.epochs > 1 or "epochs" in data.named_settings) and data.length is not None:
+        elif settings.epochs and data.length is not None:
             self._stated = f"epochs={settings.epochs}"
-        self.passes = 1 if settings.num_rows or not self._stated else settings.epochs  # in one epoch of the Trainer
+        self.passes = 1 if settings.num_rows or not self._stated else settings.num_epochs  # in a Trainer's epoch
         self._num_rows = settings.num_rows
         self._check_epochs(args)
 

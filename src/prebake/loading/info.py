@@ -203,13 +203,15 @@ def _lengths(order: Order, counted: Sequence[SourceCounts], walk: bool) -> tuple
     if not passes or any(weights and not any(weights.get(name) for name in passes) for weights in mixes):
         return [], 0
     # Over many epochs it hardly matters that sources come in turn, and counting so would take a step for each.
-    many = settings.epochs > 100 or (settings.num_rows or 0) > 100 * sum(each["rows"] for each in passes.values())
+    many = settings.num_epochs > 100 or (settings.num_rows or 0) > 100 * sum(each["rows"] for each in passes.values())
     repeats = {name: order.readings[name].repeat if name in order.readings else 1 for name in passes}
     mix = Mix(WholePasses(passes, settings.mix_by), repeats, order.weights, settings.stages, settings.shuffle or many)
     if walk and not (many or order.marks[0].row or order.former) and _ends_by_windows(order):
         mix = order.mix
     epoch_length = _end_of(mix, 1, settings.epoch_end)
-    length = settings.num_rows or (order.length if walk else None) or _end_of(mix, settings.epochs, settings.epoch_end)
+    length = (
+        settings.num_rows or (order.length if walk else None) or _end_of(mix, settings.num_epochs, settings.epoch_end)
+    )
     if order.split == "validation":
         length = min(length, epoch_length)
     return _count_stages(mix, length, [source.name for source in counted]), epoch_length
@@ -317,7 +319,7 @@ def describe(
         **info,
         "tokenizer": order.tokenizer.name,
         "vocab_size": order.tokenizer.vocab_size,
-        "settings": stated(replace(settings, exclude=settings.exclude[:_SHOWN_ENTRIES])),
+        "settings": stated(replace(settings, epochs=settings.num_epochs, exclude=settings.exclude[:_SHOWN_ENTRIES])),
         "sources": sources,
         "warnings": warnings,
     }

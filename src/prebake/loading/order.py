@@ -159,7 +159,7 @@ class Order:
             self._end = stored
         while self._end == NEVER and self._reached < stop:
             stretch = self.mix.stretch_at(self._reached)
-            self._end = stretch.end(self.settings.epochs, self._epoch_end(stretch.mark.stage))
+            self._end = stretch.end(self.settings.num_epochs, self._epoch_end(stretch.mark.stage))
             self._reached = stretch.stop
         return min(stop, self._end)
 
@@ -230,7 +230,7 @@ class Order:
         if self.settings.num_rows or self._stored_length() is not None:
             return self.available(position) < position
         cursors = {name: c.within_pass() for name, c in self.marks[-1].cursors.items() if name in self.readings}
-        passes = {name: self.settings.epochs * self.readings[name].repeat for name in cursors}
+        passes = {name: self.settings.num_epochs * self.readings[name].repeat for name in cursors}
         past = [c.place.epoch > passes[name] - bool(c.offset or c.place.window) for name, c in cursors.items()]
         return bool(past) and all(past)
 
@@ -287,7 +287,7 @@ class Order:
         weighted = (self.weights and len(readings) > 1) or self.settings.stages
         if weighted or self.marks[0].row or any(r.progress or r.earlier or not r.has_stored_counts for r in readings):
             return None
-        return self.settings.epochs * sum(
+        return self.settings.num_epochs * sum(
             r.repeat * r.source.totals[self.split].packed.get("rows", 0) for r in readings
         )
 
@@ -325,7 +325,7 @@ def checked_split(split: Split) -> Split:
 
 def validation_settings(settings: RowSettings, sample: int | None) -> RowSettings:
     """The settings of validation rows, fixed so that scores compare. With `sample`, only so many shuffled rows."""
-    fixed = {"seed": 0, "shuffle_window": None, "epochs": 1, "mix_by": "tokens", "epoch_end": "all"}
+    fixed = {"seed": 0, "shuffle_window": None, "epochs": None, "mix_by": "tokens", "epoch_end": "all"}
     unfiltered: dict[str, Any] = {"where": None, "exclude": (), "weights": None, "repeat": {}}
     return replace(settings, shuffle=bool(sample), num_rows=sample, stages=(), **fixed, **unfiltered)
 

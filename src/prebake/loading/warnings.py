@@ -109,7 +109,7 @@ def _missing_values(source: SourceFacts) -> Iterator[str]:
 
 def _many_passes(source: SourceFacts) -> Iterator[str]:
     passes, settings = source.counts["passes"], source.settings
-    if source.counts["weight"] and passes > max(_HEAVY_PASSES, 0 if settings.num_rows else settings.epochs + 1):
+    if source.counts["weight"] and passes > max(_HEAVY_PASSES, 0 if settings.num_rows else settings.num_epochs + 1):
         lower = "num_rows or its weight" if settings.num_rows else "its weight"
         yield f"is repeated {passes:,.1f} times. Lower {lower}, or give it more data."
     elif settings.num_rows and passes > _HEAVY_PASSES:

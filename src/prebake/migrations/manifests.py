@@ -43,7 +43,8 @@ def upgraded(data: bytes) -> Manifest:
     recipe = _with_rule(old.recipe)
     ruled = {source["name"] for source in recipe.get("sources", ()) if source.get("validation_by")}
     sources = [replace(source, validation_by="tokens") if source.name in ruled else source for source in sources]
-    fields: dict[str, Any] = asdict(old) | {"sources": sources, "recipe": recipe}
+    rows = replace(old.rows, epochs=None) if old.rows.epochs == 1 else old.rows  # it was their default too
+    fields: dict[str, Any] = asdict(old) | {"sources": sources, "recipe": recipe, "rows": rows}
     return Manifest(**fields)
 
 

@@ -133,7 +133,7 @@ class FormerOrder(Order):
         return self.length
 
     def available(self, stop: int) -> int:
-        ends = [self.settings.epochs * layout.rows for layout in self._layouts]
+        ends = [self.settings.num_epochs * layout.rows for layout in self._layouts]
         if self.split == "validation":
             stop = min(stop, sum(ends))
         return min(stop, self.settings.num_rows or self._schedule.length_through(ends, self.settings.epoch_end))

@@ -6,7 +6,7 @@ import msgspec
 
 from prebake.builder.inputs import Inputs
 from prebake.identity import key_of, stated, unsigned
-from prebake.recipe.schema import Settings
+from prebake.recipe.schema import RowSettings, Settings
 
 # Other settings were left out at their defaults.
 _ALWAYS_STATED = frozenset(
@@ -34,5 +34,6 @@ def _as_then(value: Any, plain: Any) -> Any:
         kept = _ALWAYS_STATED.union(value.not_default()) - {"parse_tokens"}
         plain = plain | {"special_tokens": "parse"} if plain.get("special_tokens") == "auto" else plain
         plain = plain | {"overlong": "cut"} if plain.get("overlong") == "auto" else plain
+        plain = plain | {"epochs": value.num_epochs} if isinstance(value, RowSettings) else plain
         return {name: _as_then(getattr(value, name), own) for name, own in plain.items() if name in kept}
     return list(map(_as_then, value, plain)) if isinstance(value, tuple) else plain

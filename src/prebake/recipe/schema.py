@@ -76,7 +76,7 @@ class RowSettings(Settings, frozen=True, kw_only=True):
     shuffle_window: Annotated[
         Positive | None, about("bytes of input whose rows are shuffled together (4GB; less under a cache_limit)")
     ] = None
-    epochs: Annotated[Positive, about("passes over the data, each shuffled anew")] = 1
+    epochs: Annotated[Positive | None, about("passes over the data, each shuffled anew (1)")] = None
     num_rows: Annotated[Positive | None, about("exactly this many rows, instead of whole epochs")] = None
     stages: Annotated[tuple[Stage, ...], about("later weights, by from_row or from_tokens")] = ()
     where: Annotated[str | dict[str, str] | None, about("train only documents for which this holds", "TEST")] = None
@@ -86,6 +86,11 @@ class RowSettings(Settings, frozen=True, kw_only=True):
     by: Annotated[str | None, about("make each value of a kept column a source", "COLUMN")] = None
     weights: Annotated[dict[str, float] | None, about("by name, in place of the sources' own")] = None
     repeat: Annotated[dict[str, Positive], about("a source's passes in each epoch, without weights")] = {}
+
+    @property
+    def num_epochs(self) -> int:
+        """One, where `epochs` is not stated. A Trainer then goes by its own arguments."""
+        return self.epochs or 1
 
     @property
     def cutting(self) -> str:
