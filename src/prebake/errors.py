@@ -3,7 +3,7 @@
 import importlib
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -76,6 +76,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     nearest = get_close_matches(word.lower(), choices, n=1)
     return f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def first_few(names: Sequence[str], shown: int = 3) -> str:
+    """A list for a message, such as "a, b, c and 20 more"."""
+    return ", ".join(names[:shown]) + f" and {len(names) - shown:,} more" * (len(names) > shown)
 
 
 # Control characters other than tab and newline, lone surrogates, and the marks that reorder text.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from prebake import files, readers
-from prebake.errors import BadRecord, DataError
+from prebake.errors import BadRecord, DataError, first_few
 from prebake.files import display
 from prebake.messages import BAD_RECORD, by_reason, is_empty_here
 from prebake.places import Place
@@ -122,8 +122,7 @@ def reject_lines(folder: Folder, source: str, units: Iterable[BuiltUnit], known:
 
 def where(source: Source) -> str:
     """A source's dataset or its first paths, for a message."""
-    more = f" and {len(source.paths) - 3} more" if len(source.paths) > 3 else ""
-    return source.dataset or ", ".join(map(display, source.paths[:3])) + more
+    return source.dataset or first_few(list(map(display, source.paths)))
 
 
 def known_lines(tasks: Sequence[Task], results: Sequence[list[BuiltUnit]]) -> KnownLines:

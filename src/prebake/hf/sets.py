@@ -48,7 +48,7 @@ class RowSet(datasets.Dataset):  # type: ignore[misc]
         return self._read(indices)
 
     def __iter__(self) -> Iterator[Mapping[str, Ints]]:
-        # SFTTrainer looks at the keys of row 0, and reading it would make a resumed stream build its first pool.
+        # SFTTrainer looks at the keys of row 0, and reading it would make a resumed stream build its first window.
         return (_UnreadRow(self, index) for index in range(len(self)))
 
     def _read(self, indices: Sequence[int]) -> list[Row]:

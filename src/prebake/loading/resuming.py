@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from prebake import files
-from prebake.errors import UsageError, printable
+from prebake.errors import UsageError, first_few, printable
 from prebake.loading.carrying import (
     NO_TASK,
     EarlierSource,
@@ -264,8 +264,7 @@ def _files(source: Source, tasks: Any) -> Iterator[str]:
 
 
 def _some(urls: set[str]) -> str:
-    named = sorted(url.rpartition("/")[2] for url in urls)
-    return ", ".join(named[:3]) + f" and {len(named) - 3:,} more" * (len(named) > 3) or "its files"
+    return first_few(sorted(url.rpartition("/")[2] for url in urls)) or "its files"
 
 
 def _has_unplanned_stage(order: Order, mark: Mark) -> bool:

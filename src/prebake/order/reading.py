@@ -1,4 +1,4 @@
-"""The sizes and the seed by which a run divides each of its sources into windows."""
+"""The sizes by which a run divides each of its sources into windows."""
 
 from collections.abc import Mapping, Sequence
 

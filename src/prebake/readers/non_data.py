@@ -4,7 +4,7 @@ import logging
 import re
 
 from prebake import files
-from prebake.errors import printable
+from prebake.errors import first_few, printable
 from prebake.files import FileInfo
 from prebake.readers.names import ID_FORMATS, base_name, choose_id_files, label_of
 from prebake.readers.stored import refusal
@@ -114,5 +114,4 @@ def _belongs_to_recipe(file: FileInfo, source: Source) -> bool:
 
 
 def some_names(found: list[FileInfo]) -> str:
-    shown = ", ".join(printable(base_name(file.url)) for file in found[:3])
-    return shown if len(found) <= 3 else f"{shown} and {len(found) - 3:,} more"
+    return printable(first_few([base_name(file.url) for file in found]))

@@ -17,7 +17,7 @@ import msgspec
 
 from prebake import files, identity
 from prebake.builder.inputs import list_inputs
-from prebake.errors import DataError
+from prebake.errors import DataError, first_few
 from prebake.files import FileInfo
 from prebake.recipe.schema import Recipe, Split
 from prebake.runtime.lease import LEASE_SECONDS, Lease
@@ -98,9 +98,9 @@ class SharedListing:
             late += [(source.name, file) for name, file in present.items() if name not in known]
         if late:
             self.left_out = frozenset(source + _name(file) for source, file in late)
-            more = f" and {len(late) - 1:,} more" if len(late) > 1 else ""
+            names = first_few([files.display(file.url) for _, file in late], 1)
             logging.getLogger("prebake").warning(
-                f"Left out: {files.display(late[0][1].url)}{more}, which arrived after another process had opened this "
+                f"Left out: {names}, which arrived after another process had opened this "
                 "stream. All ranks read the files that the first one found; the next run takes the new ones too."
             )
         return agreed
