@@ -79,7 +79,7 @@ DIFFERENCES = {
     "final eos": "<EOS>",
     "closed thinking": "</think>",
     "own tags": "",
-    "own tags, with the header": r"<\|start\|>assistant|<assistant>(<think>)?(Hm\d?)?(</think>)?",
+    "own tags, with the header": r"<\|(im_)?start\|>assistant|<think>|<assistant>(<think>)?(Hm\d?)?(</think>)?",
     "no reference": "",
     "reasoning": r"Hm\d?</think>",
 }
@@ -171,6 +171,10 @@ def check_against_twin(source, twin, messages):
         text, spans, _ = check_against_transformers(untagged, messages)
         expected = tagged_by_transformers(twin, messages, text)
     return differences(text, spans, expected)
+
+
+def test_the_manual_lists_every_template():
+    assert set(MASKS) == {path.stem.removesuffix("_training") for path in TRL_TEMPLATES.glob("*.jinja")}
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in MASKS])
