@@ -317,3 +317,30 @@ def test_the_pods_get_the_list_of_exclusions_and_find_the_images(tmp_path):
     shipped = yaml.safe_load(shipped_files(by_kind(text))["recipe.yaml"])
     assert shipped["exclude"] == ["data/a.jsonl:3", "doc-17"]
     assert shipped["sources"][0]["image_folder"] == "/workspace/dataset/pictures"
+
+
+def job_of(tmp_path, recipe):
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump({"tokenizer": GPT2, **recipe}))
+    places = ["--dataset-uri", "hf://a/b", "--secret", "keys"]
+    return run_here("kubeflow", tmp_path / "recipe.yaml", "--name", "demo", *IMAGES, *places, "--script", "/app/t.py")
+
+
+READ_BY_THE_TRAINER = [
+    lambda path: {"sources": [{"paths": ["data"]}], "exclude": path},
+    lambda path: {"sources": [{"prepared": path}]},
+]
+
+
+@pytest.mark.parametrize("recipe", READ_BY_THE_TRAINER, ids=["exclude", "prepared"])
+def test_what_the_trainer_reads_cannot_lie_among_the_raw_data(recipe, tmp_path):
+    for path in ("theirs", "/workspace/dataset/theirs"):
+        result = job_of(tmp_path, recipe(path))
+        assert result.returncode == 2
+        assert "its pods will not have it" in result.stderr
+
+
+@pytest.mark.parametrize("recipe", READ_BY_THE_TRAINER, ids=["exclude", "prepared"])
+@pytest.mark.parametrize("scheme", ["s3", "https"])
+def test_the_trainer_gets_the_keys_only_for_a_bucket_that_it_reads(recipe, scheme, tmp_path):
+    trainer = jobs_of(by_kind(job_of(tmp_path, recipe(f"{scheme}://example.com/theirs")).stdout))["node"]
+    assert ("AWS_SECRET_ACCESS_KEY" in variables_of(trainer)) == (scheme == "s3")

@@ -45,7 +45,7 @@ def write_job(job: Job, own_runtime: Runtime | None, inputs: list[str], settings
     command = trainer_command(job, shipment, packed=recipe.rows.packing != "none")
     config_map, volume = _config_map(job, shipment.files)
     downloads = plan_downloads(job, shipment.dataset_paths, any(source.transform for source in recipe.sources))
-    additions = Additions(job, downloads, volume)
+    additions = Additions(job, downloads, volume, shipment.trainer_reads_s3)
     claims = [_claim(job, job.claim_name, own_runtime)] if job.claim_name and not job.claim else []
     if own_runtime:
         own_runtime = replace(own_runtime, memory=memory_of(own_runtime, recipe.unit_size))

@@ -171,6 +171,7 @@ class Additions:
     job: Job
     downloads: Mapping[str, Download]
     shipped: Object
+    trainer_reads_s3: bool
 
     def folders(self) -> dict[str, str]:
         """The claim's folder for each path in a pod.
@@ -233,7 +234,7 @@ class Additions:
 
     def _variables(self, step: str) -> list[Object]:
         if step not in INITIALIZERS:
-            keys = {**_HUB_KEYS, **(_S3_KEYS if self.job.bucket or step != "node" else {})}
+            keys = {**_HUB_KEYS, **(_S3_KEYS if self.trainer_reads_s3 or step != "node" else {})}
             return [{"name": "PREBAKE_DATA", "value": self.job.bucket or TOKENS}, *self._access(keys)]
         if not (download := self._download_of(step)):
             return []

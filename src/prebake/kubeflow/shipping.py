@@ -27,6 +27,7 @@ class Shipment:
     def __init__(self, job: Job) -> None:
         self.files: dict[str, bytes] = {}  # by their paths below SHIPPED
         self.dataset_paths: list[str] = []  # the paths and globs that the recipe reads, relative to DATASET
+        self.trainer_reads_s3 = bool(job.bucket)
         self._job = job
 
     def add_recipe(self, inputs: list[str], settings: Mapping[str, Any]) -> Recipe:
@@ -49,8 +50,11 @@ class Shipment:
             plain["decontaminate"] = [self._source(test_set, recipe.folder) for test_set in recipe.decontaminate]
         rows = msgspec.to_builtins(recipe.rows.not_default())
         if isinstance(listed := recipe.rows.exclude, str):  # a list that is here travels inside the recipe
-            is_here = os.path.isfile(listed)
-            rows["exclude"] = list(listed_entries(listed)) if is_here else self._path(listed, recipe.folder)
+            if os.path.isfile(listed):
+                rows["exclude"] = list(listed_entries(listed))
+            else:
+                advice = f"Put the list of exclude at {files.display(listed)} on this machine, or into a bucket."
+                rows["exclude"] = self._for_trainer(listed, recipe.folder, advice)
         elif listed:  # a file below the recipe's folder lies elsewhere in the pods
             here = f"{recipe.folder}/"
             rows["exclude"] = [self._path(entry, here) if entry.startswith(here) else entry for entry in listed]
@@ -100,7 +104,7 @@ class Shipment:
         if source.image_folder:
             plain["image_folder"] = self._path(source.image_folder, folder)
         if source.prepared:
-            plain["prepared"] = self._path(source.prepared, folder)
+            plain["prepared"] = self._for_trainer(source.prepared, folder, "Borrow that dataset from a bucket.")
         if source.transform and source.transform_files:  # they are data, which only the pods need to have
             plain["transform_files"] = [self._path(path, folder) for path in source.transform_files]
             source = msgspec.structs.replace(source, transform_files=())
@@ -111,6 +115,13 @@ class Shipment:
                 if os.path.isfile(module.path):  # a package may have no __init__.py
                     self._add(name.replace(".", "/") + ("/__init__.py" if module.is_package else ".py"), module.source)
         return plain
+
+    def _for_trainer(self, path: str, folder: str, advice: str) -> str:
+        """A path that the trainer reads too, as the pods must name it."""
+        if not (files.is_remote(path) or is_below(path, MODEL)):
+            raise UsageError(f"The trainer reads {files.display(path)} too, and its pods will not have it.\n{advice}")
+        self.trainer_reads_s3 |= path.startswith("s3://")
+        return self._path(path, folder)
 
     def _path(self, path: str, folder: str) -> str:
         """A path as the pods must name it. The dataset's folder there stands for the recipe's folder here."""
