@@ -112,6 +112,16 @@ def test_a_change_in_the_midst_of_slid_chats_repeats_and_loses_no_reply(traces, 
     assert replies_of([*read, *after]) == ALL_REPLIES
 
 
+@pytest.mark.parametrize("seq_len", [100, 1024])
+def test_replies_that_were_read_before_a_change_are_not_said_to_be_cut(traces, out, seq_len, caplog):
+    before = prebake.Batches(prebake.follow(out, seq_len=128, overlong="slide"), 1)
+    for _ in islice(before, len(traces.rows(seq_len=128, overlong="slide")) - 1):
+        after = prebake.Batches(prebake.follow(out, seq_len=seq_len, overlong="slide"), 1)
+        after.load_state_dict(before.state_dict(), allow_changes=True)
+        assert list(after)
+    assert "Raise seq_len" not in caplog.text
+
+
 def test_a_last_reply_alone_slides_past_the_untrained_ones(tmp_path):
     data = prebake.prepare([{"messages": trace(0, 20)}], tmp_path, tokenizer=SMOL, train_on="last_reply", workers=1)
     [row] = data.rows(seq_len=128, overlong="slide")

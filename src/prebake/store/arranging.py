@@ -1,5 +1,6 @@
 """Decides how much of each document of a block is kept, and in which row."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,9 +131,14 @@ def _with_slides(block: Block, pieces: Segments, kept: Ints, seq_len: int) -> tu
         for start, new, stop in own:
             start, opening = (0, 0) if start == begins[0] else (start, begins[0])
             found.append((0, document, start, stop - start, max(new - start, 0), opening))
-        kept[document] = sum(stop - new for _, new, stop in own)
-        if own and own[-1].stop == replies[-1][1]:  # what follows the last reply is not missed
-            kept[document] += block.length[document] - own[-1].stop
+        # Neither the replies that were read before a change are missed, nor what follows the last reply.
+        turns = pairwise([0, *(stop for _, stop in replies)])
+        done = [turn for turn, unread in zip(turns, wanted, strict=True) if not unread] + [one[1:] for one in own]
+        kept[document] = sum(stop - new for new, stop in done)
+        if any(stop == replies[-1][1] for _, stop in done):
+            kept[document] += block.length[document] - replies[-1][1]
+        if replies and not any(wanted):  # as good as wholly read
+            kept[document] = block.length[document] = 0
     table = np.vstack((np.stack((*whole, 0 * whole.row), axis=1), np.array(found, np.int64).reshape(-1, 6)))
     *columns, opening = table[np.argsort(table[:, 1], kind="stable")].T
     return Segments(*columns)._replace(row=np.arange(len(table))), opening
