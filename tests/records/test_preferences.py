@@ -190,6 +190,8 @@ def test_a_pair_is_skipped_and_cut_as_one(prepare):
         whole.rows(seq_len=4, overlong="error")
     with pytest.raises(prebake.UsageError, match="row of its own"):
         whole.rows(packing="concat")
+    with pytest.raises(prebake.UsageError, match=r"\nSet overlong to auto, cut or drop\.$"):
+        whole.rows(overlong="slide")
 
 
 def test_an_empty_question_is_kept_with_a_warning(tmp_path):

@@ -177,10 +177,8 @@ def _one_example_per_row(block: Block, settings: RowSettings) -> tuple[Ints, pac
     """How much of each pair or labelled reply is kept, and its row. `seq_len` is the limit of each side."""
     seq_len = settings.seq_len
     if settings.packing == "concat" or settings.overlong in ("split", "slide"):
-        raise UsageError(
-            "A pair or a labelled reply has a row of its own, and cannot go on in the next.\n"
-            "Leave out packing: concat, and set overlong to auto, drop or error."
-        )
+        advice = "Leave out packing: concat." if settings.packing == "concat" else "Set overlong to auto, cut or drop."
+        raise UsageError(f"A pair or a labelled reply has a row of its own, and cannot go on in the next.\n{advice}")
     owners, _, left = block.pieces(block.length)
     block.length = block.length * (np.bincount(owners, left, len(block.length)) == block.length)  # all of it, or none
     chosen = block.columns.get(CHOSEN_TOKENS)
