@@ -92,8 +92,9 @@ class Exclusions:
 def unmatched_error(entries: Collection[str]) -> UsageError:
     more = f" and {len(entries) - 1:,} more" * (len(entries) > 1)
     return UsageError(
-        f'The entry "{min(entries)}"{more} of exclude matches no document.\nCorrect or remove it. A line is written '
-        "FILE:LINE, as prebake show numbers it, and an id needs the recipe's id to name its column."
+        f'The entry "{min(entries)}"{more} of exclude matches no document.\nCorrect or remove it. Name a file by the '
+        "end of its path, as in web/03.jsonl, and a line as FILE:LINE, as prebake show numbers it. An id needs the "
+        "recipe's id to name its column."
     )
 
 

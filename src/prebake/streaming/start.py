@@ -85,8 +85,8 @@ def start_stream(recipe: Recipe, cache: str, split: Split, limit: int | None, wo
         announce_test_sets(plan.settings.screen, None)
         if holds_another_recipe(cache, plan.settings):
             logging.getLogger("prebake").warning(
-                f"{files.display(cache)} holds the finished dataset of another recipe. This stream leaves it in place, "
-                "so prebake.open will still give that one. To replace it, run prebake prepare."
+                f"{files.display(cache)} holds the finished dataset of another recipe or release. This stream leaves "
+                "it in place, so prebake.open will still give that one. To replace it, run prebake prepare."
             )
     return order
 
