@@ -96,7 +96,7 @@ def stream(
     folder, limit = files.absolute(cache), parse_cache_limit(cache_limit)
     # As with a prepared dataset, the recipe's own num_rows is about training.
     settings = {"num_rows": None, **settings} if split == "validation" else settings
-    return Rows(start_stream(load_recipe(recipe, settings, folder), folder, split, limit, workers), settings)
+    return Rows(start_stream(load_recipe(recipe, settings, folder), folder, split, limit, workers))
 
 
 def follow(
