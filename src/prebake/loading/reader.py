@@ -126,8 +126,9 @@ class RowReader:
         base = self._row_offsets[first_row]
         # One allocation: with several, the C library gives the memory back and faults it in again for each batch.
         arrays = np.empty((3, self._row_offsets[stop_row] - base), np.int64)
-        arrays[:2] = np.frombuffer(b"".join(parts), self._dtype)
-        labels, positions = arrays[1], arrays[2]
+        ids, labels, positions = arrays[0], arrays[1], arrays[2]
+        ids[:] = np.frombuffer(b"".join(parts), self._dtype)
+        labels[:] = ids
         labels[self._starts[self._first_start[first_row] : self._first_start[stop_row]] - base] = IGNORE
         for start, stop in self._stretches[self._first_stretch[first_row] : self._first_stretch[stop_row]]:
             labels[start - base : stop - base] = IGNORE
@@ -138,7 +139,7 @@ class RowReader:
         counting, filled, done = _counting(self._seq_len), positions.data, 0
         for start, stop in self._positions[sequences].tolist():
             filled[done : (done := done + stop - start)] = counting[start:stop]
-        return Tokens(arrays[0], labels, positions, self._seq_lengths[sequences].copy())
+        return Tokens(ids, labels, positions, self._seq_lengths[sequences].copy())
 
     def verdict(self, row: int) -> dict[str, NDArray[Any]]:
         """The `label` of a reply, or the `margin` of a pair, which is 0 if it has none. Folded rows have several."""
