@@ -36,7 +36,8 @@ def main():
             path.write_bytes(compress(corpus.read_bytes()))
 
     def prepare(path, tokenizer):
-        return [*PREBAKE, "prepare", path, "--tokenizer", tokenizer, "-o", out]
+        # Some of the corpus spells </s>, which is Llama 2's end token.
+        return [*PREBAKE, "prepare", path, "--tokenizer", tokenizer, "--special-tokens", "text", "-o", out]
 
     jobs = [(corpus.name, name) for name in (GPT2, SMOL, *arguments.tokenizer)]
     jobs += [(name, GPT2) for name in ("corpus.parquet", "corpus.jsonl.gz", "corpus.jsonl.zst")]
