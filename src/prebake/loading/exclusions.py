@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from prebake import files
-from prebake.errors import UsageError
+from prebake.errors import UsageError, first_few
 from prebake.loading.sources import Source, Unit
 from prebake.order.arrays import Ints
 from prebake.store.companion import NUMBER, SECTION, CompanionReader
@@ -90,9 +90,9 @@ class Exclusions:
 
 
 def unmatched_error(entries: Collection[str]) -> UsageError:
-    more = f" and {len(entries) - 1:,} more" * (len(entries) > 1)
+    named = first_few([f'"{entry}"' for entry in sorted(entries)], 1)
     return UsageError(
-        f'The entry "{min(entries)}"{more} of exclude matches no document.\nCorrect or remove it. Name a file by the '
+        f"The entry {named} of exclude matches no document.\nCorrect or remove it. Name a file by the "
         "end of its path, as in web/03.jsonl, and a line as FILE:LINE, as prebake show numbers it. An id needs the "
         "recipe's id to name its column."
     )
