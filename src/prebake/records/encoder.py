@@ -2,6 +2,7 @@
 
 import functools
 import shlex
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -127,7 +128,9 @@ class Encoder:
     def _tokenize(self, drafts: list[Draft], indices: Ints, tally: Tally) -> DocumentBatch:
         columns: dict[str, NDArray[Any]] = {RECORD: indices}
         if 0 < self._source.validation < 1 or self._source.train:
-            prompts = ((draft.prompt or draft.text.strip()).encode(errors="surrogatepass") for draft in drafts)
+            # Many tokenizers give the same ids for both spellings of an accent, so those must share a split.
+            composed = (unicodedata.normalize("NFC", draft.prompt or draft.text.strip()) for draft in drafts)
+            prompts = (prompt.encode(errors="surrogatepass") for prompt in composed)
             columns[PROMPT] = np.fromiter(map(identity.split_lot, prompts), np.uint64, len(drafts))
         if self._transform and (tokenizer := self._transform.tokenizer) and tokenizer.has_quoted:
             texts = zip(drafts, map(tokenizer.unquoted, each("text", drafts)), strict=True)
