@@ -63,9 +63,10 @@ REPEATED_PROMPT = "both sides repeat the prompt, which is used once"
 OTHER_PROMPTS = "the sides of a pair differ before their replies"
 
 FOLLOWS_RECORD = "held out or trained with the first document of its record"
+ENDS_ANYWHERE = "held out or trained by a prompt whose end its ids do not show"
 
 # These notes give the shares in `info`, or what a stream must know, and are nothing to tell the user of.
-STATISTICS = (CHOSEN_LONGER, CHOSEN_NOT_LONGER, DESIRABLE, UNDESIRABLE, FOLLOWS_RECORD)
+STATISTICS = (CHOSEN_LONGER, CHOSEN_NOT_LONGER, DESIRABLE, UNDESIRABLE, FOLLOWS_RECORD, ENDS_ANYWHERE)
 
 IMAGES_NEED = (
     "Video and audio are not supported. Images need a vision model's name or processor as the tokenizer, and "

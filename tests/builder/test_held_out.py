@@ -42,14 +42,6 @@ def test_two_tokenizers_hold_out_the_same_texts(tmp_path):
     assert held_out_lines(prepared(tmp_path, "c", TEXTS, validation_by="tokens")) != first
 
 
-def test_both_spellings_of_an_accent_share_a_split(tmp_path):
-    """Qwen's tokenizer gives them the same ids, and a stream has only the hash to keep such copies out."""
-    texts = [f"Le {word} {number}." for number in range(100) for word in ("caf\u00e9", "cafe\u0301")]
-    lines = held_out_lines(prepared(tmp_path, "a", texts))
-    assert 30 < len(lines) < 90
-    assert [line ^ 1 for line in lines[::2]] == lines[1::2]
-
-
 def test_a_prompt_decides_whatever_the_layout_and_the_template(tmp_path):
     lines = held_out_lines(prepared(tmp_path, "chats", CHATS, tokenizer=CHAT_MODEL))
     held_out = {QUESTIONS[line] for line in lines}

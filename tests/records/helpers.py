@@ -31,7 +31,7 @@ def source(**settings):
 def encode(records, tokenizer=GPT2, folder=".", **settings):
     given = source(**settings)
     code = collect_transform(given, str(folder))
-    found = recognise(given, records, engine(tokenizer).spec, code)
+    found, _ = recognise(given, records, engine(tokenizer).spec, code)
     encoder = Encoder(engine(tokenizer), found, code)
     encoder._masker = masker(tokenizer)
     return flattened(*encoder.encode(records))

@@ -1,12 +1,12 @@
 """The rule by which each source holds records out, and what keeps copies of those records from being trained.
 
 No train document may equal a held-out one, and a stream must know that of each document as it builds it. Where sources
-have one share and one rule, the hash sends equal documents to the same split. All other held-out documents are read
-first. Where that would take too long, only the finished dataset can drop the copies, and streams are refused.
+have one share and hash alike, equal documents go to the same split. All other held-out documents are read first. Where
+that would take too long, only the finished dataset can drop the copies, and streams are refused.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
@@ -17,15 +17,17 @@ from msgspec.structs import replace
 from prebake import files, identity
 from prebake.builder.borrowing import borrowed, lent_sources
 from prebake.errors import StorageError
-from prebake.messages import FOLLOWS_RECORD
+from prebake.messages import ENDS_ANYWHERE, FOLLOWS_RECORD
 from prebake.readers import Task
 from prebake.recipe.held_out import RULES, divides
-from prebake.recipe.schema import Recipe, Source
+from prebake.recipe.schema import JUDGED_KINDS, Recipe, Source
+from prebake.records.recognition import prompt_layout
 from prebake.store.folder import WORK
 from prebake.store.manifest import SourceEntry, read_manifest
 from prebake.store.sealed import read_json
 from prebake.store.shard import Shard
 from prebake.store.versions import read_version
+from prebake.tokenizer.spec import TokenizerSpec
 
 _MARK = f"{WORK}/validation_by.json"  # for a folder that has no manifest yet
 
@@ -85,11 +87,18 @@ class ReadFirst:
     refusal: str = ""  # why a stream cannot drop the copies, if it cannot
 
 
+class Sample(NamedTuple):
+    """What a source's first records show."""
+
+    layout: str | None  # their `prompt_layout`
+    several: bool  # its transform makes several documents of one
+
+
 class _Division(NamedTuple):
     """How a source divides its documents. Two with one `rule` give equal documents the same hash."""
 
     share: float
-    rule: tuple[str, bool] | None  # None if more than the document decides
+    rule: tuple[str, str] | None  # with the layout of what it hashes. None if more than a document's ids decide
 
     def avoids(self, other: "_Division") -> bool:
         """Whether the hash keeps all that the other may hold out from being trained here."""
@@ -97,13 +106,13 @@ class _Division(NamedTuple):
         return self.share == 1 or not other.share or (same and self.share >= other.share)
 
 
-def read_first(recipe: Recipe, tasks: Sequence[Task], several: Collection[int]) -> ReadFirst:
-    """`several` holds the numbers of the sources whose transforms make several documents of one record."""
+def read_first(recipe: Recipe, spec: TokenizerSpec, tasks: Sequence[Task], samples: Mapping[int, Sample]) -> ReadFirst:
+    """`samples` has an entry for the number of each source that is not borrowed."""
     if recipe.dedupe:  # it is never read before it is finished
         return ReadFirst()
     sources = recipe.sources
-    loans = {number: _loan(source) for number, source in enumerate(sources) if source.prepared}
-    own = [loans[n][0] if n in loans else {_division(source, n in several)} for n, source in enumerate(sources)]
+    loans = {number: _loan(source, spec) for number, source in enumerate(sources) if source.prepared}
+    own = [loans[n][0] if n in loans else {_division(source, spec, samples[n])} for n, source in enumerate(sources)]
     holders = {number for number, divisions in enumerate(own) if any(one.share for one in divisions)}
     whole = {number for number, source in enumerate(sources) if source.validation == 1 and number not in loans}
 
@@ -134,38 +143,57 @@ def read_first(recipe: Recipe, tasks: Sequence[Task], several: Collection[int]) 
         return everything[0]
     if (least := chosen(needed, borrowers))[1] <= _MOST:
         return least[0]
-    name, way_out = sources[min(needed - whole or needed)].name, "Prepare this recipe and open the result"
-    if not loans:
+    return ReadFirst(refusal=_refusal(sources[min(needed - whole or needed)].name, sources, spec, samples))
+
+
+def _refusal(name: str, sources: Sequence[Source], spec: TokenizerSpec, samples: Mapping[int, Sample]) -> str:
+    def tells(rule: str) -> bool:
+        even = (replace(source, validation=0.5, validation_by=rule) for source in sources)
+        divisions = {_division(source, spec, samples[number]) for number, source in enumerate(even)}
+        return all(one.avoids(other) for one, other in product(divisions, repeat=2))
+
+    way_out = "Prepare this recipe and open the result"
+    if not any(source.prepared for source in sources):
         way_out += ", or hold out files with validation_paths in place of a share"
-    if not (loans or several):
-        way_out += ", or give all sources the same validation, with validation_by: "
-        way_out += "tokens" if any(source.truncate or source.kind == "tokens" for source in sources) else "prompt"
-    return ReadFirst(
-        refusal=f'A stream or a follower would train on copies of documents that source "{name}" holds out. Their hash '
-        "does not tell them where sources differ in validation or validation_by, a column decides, texts are "
-        f"truncated, or a record gives several documents. There is too much input to find them first.\n{way_out}."
+        if rule := next(filter(tells, RULES), None):
+            way_out += f", or give all sources the same validation, with validation_by: {rule}"
+    cause = (
+        f"under {spec.name}, which may give different texts the same ids"
+        if spec.is_lossy
+        else "where sources differ in validation, validation_by or the layout of their prompts, a column decides, "
+        "texts are truncated, a prompt may end anywhere in the ids, or a record gives several documents"
+    )
+    return (
+        f'A stream or a follower would train on copies of documents that source "{name}" holds out. Their hash does '
+        f"not tell them {cause}. There is too much input to find them first.\n{way_out}."
     )
 
 
-def _division(source: Source, several: bool) -> _Division:
-    rule, is_ids = source.validation_by, source.kind == "tokens"
+def _division(source: Source, spec: TokenizerSpec, sample: Sample) -> _Division:
+    share, rule = source.validation, source.validation_by
+    if rule not in RULES or sample.several:
+        return _Division(share, None)
+    if rule == "tokens":  # pairs then go by their prompt as it is written, and not by their ids
+        return _Division(share, None if source.kind in JUDGED_KINDS else (rule, ""))
     # Two texts may be equal once they are cut. A cut example still holds all of its prompt.
-    is_cut = source.truncate and not is_ids and (source.kind == "text" or source.train_on == "everything")
-    if rule not in RULES or several or (rule == "prompt" and is_cut):
-        return _Division(source.validation, None)
-    return _Division(source.validation, (rule, rule == "prompt" and is_ids))  # ids have no text to hash
+    is_cut = source.truncate and (source.kind == "text" or source.train_on == "everything")
+    loses_text = source.kind != "tokens" and (is_cut or spec.is_lossy)
+    return _Division(share, None if loses_text or not sample.layout else (rule, sample.layout))
 
 
-def _loan(source: Source) -> tuple[set[_Division], list[SourceEntry]]:
+def _loan(source: Source, spec: TokenizerSpec) -> tuple[set[_Division], list[SourceEntry]]:
     """How a borrowed source was divided, and the lender's sources that make it up."""
     lender = read_version(source.prepared or "", source.version)
     entries = {entry.name: entry for entry in lent_sources(source, lender)}
     divisions = set()
     for written in (written for written in lender.recipe["sources"] if written["name"] in entries):
         entry = entries[written["name"]]
-        settings = {key: written[key] for key in ("validation", "truncate", "train_on") if key in written}
+        keys = ("validation", "truncate", "train_on", "response_marker")
+        settings = {key: written[key] for key in keys if key in written}
         theirs = replace(source, validation_by=entry.validation_by, **{"validation": 0, **settings})
-        divisions.add(_division(theirs, FOLLOWS_RECORD in entry.notes))
+        has_template = bool(theirs.chat_template or spec.templates)
+        layout = None if ENDS_ANYWHERE in entry.notes else prompt_layout(theirs, [], has_template)
+        divisions.add(_division(theirs, spec, Sample(layout, FOLLOWS_RECORD in entry.notes)))
         if entry.lenders and entry.totals["validation"].kept.documents:
             divisions.add(_Division(1, None))
     return divisions, list(entries.values())
@@ -175,4 +203,4 @@ def _may_agree(sources: Sequence[Source]) -> bool:
     """Whether records with different prompts may well give the same ids, or a record of ids may hold several."""
     plain = [source for source in sources if not source.transform]
     unlike = len({(source.kind, source.train_on) for source in sources}) > 1
-    return unlike or any(source.prepared or source.kind == "tokens" for source in plain)
+    return unlike or any(source.prepared or source.kind in ("tokens", "completion", *JUDGED_KINDS) for source in plain)

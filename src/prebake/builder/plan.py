@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from prebake import identity, readers
 from prebake.builder.exported import as_exported
-from prebake.builder.holding_out import ReadFirst, read_first
+from prebake.builder.holding_out import ReadFirst, Sample, read_first
 from prebake.builder.images import plan_images
 from prebake.builder.inputs import Inputs
 from prebake.builder.keeping import text_columns
@@ -157,7 +157,7 @@ def make_plan(inputs: Inputs) -> Plan:
     tasks: list[Task] = []
     as_text: list[tuple[str, ...]] = [()] * len(recipe.sources)
     warnings: dict[str, list[str]] = {}
-    several: set[int] = set()
+    samples: dict[int, Sample] = {}
     for number, (source, code) in enumerate(zip(recipe.sources, inputs.transforms, strict=True)):
         if source.prepared:  # it has no tasks
             recognised.append(source)
@@ -174,14 +174,14 @@ def make_plan(inputs: Inputs) -> Plan:
         source, own = plan_images(inputs, number, source, own, warned.append)
         units = first_units(source, own)
         first = list(islice(units, 1))
-        found = _recognise(source, chain(first, units), inputs.tokenizer, code, warned.append)
+        found, layout = _recognise(source, chain(first, units), inputs.tokenizer, code, warned.append)
         recognised.append(as_exported(source, found, inputs.files[number], inputs.tokenizer))
         told = [*recipe.warnings.get(source.name, ()), *(f'Source "{source.name}": {warning}' for warning in warned)]
         warnings.setdefault(source.name, told).extend(partial_split_warnings(source.name, inputs.files[number]))
         alike = reads_validation_paths(recipe.sources, number)
         as_text[number] = as_text[number - 1] if alike else text_columns(first[0], source.keep)
-        if code and source.validation_by in RULES and _gives_several(source, first[0], inputs.tokenizer, code):
-            several.add(number)
+        several = code and source.validation_by in RULES and _gives_several(source, first[0], inputs.tokenizer, code)
+        samples[number] = Sample(layout, bool(several))
         tasks += own
     refuse_mixed({source.name: source.kind or "text" for source in recognised})
     recipe, size = replace(recipe, sources=tuple(recognised)), sum(task.size * task.scale for task in tasks)
@@ -189,7 +189,7 @@ def make_plan(inputs: Inputs) -> Plan:
     tokenizer = inputs.tokenizer if any(s.images for s in recognised) else replace(inputs.tokenizer, processor=b"")
     screen = read_screen(recipe.decontaminate, inputs.test_files)
     settings = recipe, tokenizer, inputs.transforms, screen, size, warnings, inputs.changes
-    return Plan(BuildSettings(*settings, tuple(as_text), read_first(recipe, tasks, several)), tasks)
+    return Plan(BuildSettings(*settings, tuple(as_text), read_first(recipe, tokenizer, tasks, samples)), tasks)
 
 
 def columns_to_read(source: Source) -> frozenset[str] | None:
@@ -229,7 +229,7 @@ def _recognise(
     tokenizer: TokenizerSpec,
     code: TransformCode | None,
     warn: Callable[[str], None],
-) -> Source:
+) -> tuple[Source, str | None]:
     first_bad: list[tuple[Place, int, BadRecord]] = []
 
     def good_records() -> Iterator[tuple[Place, int, dict[str, Any]]]:

@@ -2,18 +2,17 @@
 
 import functools
 import shlex
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress, count, repeat
-from operator import contains, is_not
+from operator import is_not
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prebake import identity, messages
+from prebake import messages
 from prebake.documents import PROMPT, RECORD, RESULT, DocumentBatch, Tally
 from prebake.errors import BadRecord
 from prebake.images import safe_cuts
@@ -28,10 +27,12 @@ from prebake.records.kinds.drafts import Draft, DraftedKind
 from prebake.records.kinds.judged import JudgedKind
 from prebake.records.kinds.tokens import ReadyIds
 from prebake.records.masks import Masker
+from prebake.records.prompts import prompt_lots
 from prebake.records.transform.code import TransformCode
 from prebake.records.transform.running import Skip, Transform
 from prebake.records.whole import WholeRecords
 from prebake.tokenizer.engine import Engine
+from prebake.tokenizer.specials import holding_any
 
 
 class Encoder:
@@ -81,6 +82,8 @@ class Encoder:
         if not usable:
             return DocumentBatch(columns={RECORD: indices})
         drafted, judged = isinstance(self._kind, DraftedKind), isinstance(self._kind, JudgedKind)
+        if self._source.validation_by == "prompt":
+            tally.notes += Counter({messages.ENDS_ANYWHERE: self._ending_anywhere(usable)})
         if judged:
             documents = tokenize_sides(usable, indices, self._tokenize, tally)
         else:
@@ -94,6 +97,14 @@ class Encoder:
         if documents.mask is not None and documents.mask.all():
             documents = replace(documents, mask=None)
         return documents
+
+    def _ending_anywhere(self, usable: list[Any]) -> int:
+        """How many have no `prompt_layout`. In these kinds, that may differ from one record to the next."""
+        if self._source.kind == "tokens":
+            return sum(not trained.all() for examples in usable for _, trained in examples)
+        if isinstance(self._kind, JudgedKind):
+            return sum(judged.drafts[0].framed for judged in usable)
+        return sum(each("framed", usable)) if self._source.kind == "completion" else 0
 
     def _sift(self, records: Sequence[Record], tally: Tally) -> tuple[list[Any], Ints, Ints]:
         """Run the transform and the kind on each record, and count those that are skipped or bad.
@@ -127,14 +138,11 @@ class Encoder:
 
     def _tokenize(self, drafts: list[Draft], indices: Ints, tally: Tally) -> DocumentBatch:
         columns: dict[str, NDArray[Any]] = {RECORD: indices}
-        if 0 < self._source.validation < 1 or self._source.train:
-            # Many tokenizers give the same ids for both spellings of an accent, so those must share a split.
-            composed = (unicodedata.normalize("NFC", draft.prompt or draft.text.strip()) for draft in drafts)
-            prompts = (prompt.encode(errors="surrogatepass") for prompt in composed)
-            columns[PROMPT] = np.fromiter(map(identity.split_lot, prompts), np.uint64, len(drafts))
         if self._transform and (tokenizer := self._transform.tokenizer) and tokenizer.has_quoted:
             texts = zip(drafts, map(tokenizer.unquoted, each("text", drafts)), strict=True)
             drafts = [draft if text == draft.text else draft._replace(text=text, literal=True) for draft, text in texts]
+        if 0 < self._source.validation < 1 or self._source.train:
+            columns[PROMPT] = prompt_lots(drafts, self._engine)
         if self._framer.end_is_fragile:
             drafts = [self._framer.without_unmatched_end(draft) for draft in drafts]
         literal = frozenset(compress(count(), each("literal", drafts)))
@@ -179,9 +187,7 @@ class Encoder:
 
     def _lacking(self, drafts: list[Draft], documents: DocumentBatch) -> int:
         """How many texts lose a character: the reference drops it, or gives the unknown token."""
-        texts, losing = list(each("text", drafts)), set[int]()
-        for lacked in self._spec.lacking:
-            losing.update(compress(count(), map(contains, texts, repeat(lacked))))
+        losing = holding_any(list(each("text", drafts)), self._spec.lacking)
         if self._spec.unknown_id is not None:
             losing.update(holders(self._spec.unknown_id, documents.tokens, documents.offsets))
         return len(losing)

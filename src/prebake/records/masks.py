@@ -13,10 +13,9 @@ from prebake.order.arrays import Ints, run_of
 from prebake.records.kinds.drafts import Draft
 from prebake.tokenizer.engine import Engine
 from prebake.tokenizer.reference import plain_stages
-from prebake.tokenizer.spec import steps
+from prebake.tokenizer.spec import MARKED_SPACE, steps
 
 _UNKNOWN_WIDTH = -1
-_SPACE = "▁"
 
 
 class Masker:
@@ -57,7 +56,7 @@ class Masker:
         That holds if it can only lose bytes (byte-level) or only add spaces (the others), so no changes cancel out.
         """
         if self._marks_spaces and step["type"] in ("Prepend", "Replace", "Metaspace"):
-            marks = _SPACE in (step.get("prepend"), step.get("content"), step.get("replacement"))
+            marks = MARKED_SPACE in (step.get("prepend"), step.get("content"), step.get("replacement"))
             return marks and step.get("pattern") in (None, {"String": " "})
         kept = step["type"] in ("NFC", "ByteLevel", "Split", "Digits", "Punctuation")
         return kept and not step.get("add_prefix_space") and step.get("behavior") != "Removed"
@@ -98,7 +97,7 @@ class Masker:
             return None
         if not text.isascii():
             is_recomposed = self._composes and not unicodedata.is_normalized("NFC", text)
-            if is_recomposed or (self._marks_spaces and _SPACE in text):
+            if is_recomposed or (self._marks_spaces and MARKED_SPACE in text):
                 return None
             pieces = (text[first:last] for first, last in pairwise([0, *places, size]))
             *places, size = accumulate(len(piece.encode(errors="surrogatepass")) for piece in pieces)
@@ -114,7 +113,7 @@ class Masker:
 
 def _piece_width(piece: str) -> int:
     is_byte = len(piece) == 6 and piece.startswith("<0x") and piece.endswith(">")
-    return 1 if is_byte else len(piece.replace(_SPACE, " ").encode())
+    return 1 if is_byte else len(piece.replace(MARKED_SPACE, " ").encode())
 
 
 def _overlapping(starts: NDArray[Any], stops: NDArray[Any], spans: NDArray[Any]) -> NDArray[np.bool_]:

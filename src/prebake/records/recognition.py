@@ -45,8 +45,11 @@ def recognise(
     spec: TokenizerSpec,
     code: TransformCode | None,
     warn: Callable[[str], None] = _log.warning,
-) -> Source:
-    """The source with its kind and columns filled in. `warn` is told of settings that are probably not meant."""
+) -> tuple[Source, str | None]:
+    """The source with its kind and columns filled in, and its `prompt_layout`.
+
+    `warn` is told of settings that are probably not meant.
+    """
     kinds = _allowed_kinds(source)
     for name in TEXT_KEYS:
         if setting := getattr(source, name):
@@ -79,14 +82,26 @@ def recognise(
     if found.kind in JUDGED_KINDS and any(map(columns.system_prompt, records)):
         guessed.append("system")
     found = replace(found, guessed=source.guessed or tuple(guessed))  # validation files go by their source
-    chats = kind_of(found).uses_template(found, records, templates.exist)
-    if chats:
+    layout = prompt_layout(found, records, templates.exist)
+    if chats := layout == "chat":
         templates.get()
     elif found.kind == "completion" and source.response_marker:
         raise UsageError("A prompt and a completion need no response_marker: the completion is what is trained.")
     for warning in _doubts(source, found, spec, chats):
         warn(warning)
-    return found
+    return found, layout
+
+
+def prompt_layout(source: Source, records: list[Record], has_template: bool) -> str | None:
+    """A name for what shows in a document's ids where its prompt ends. None if it may end anywhere."""
+    if kind_of(source).uses_template(source, records, has_template):
+        return "chat"
+    if source.kind == "tokens":  # without a mask, the prompt is all of the ids
+        masks = (columns.optional(record, name) for record in records for name in columns.MASKS)
+        return "tokens" if records and not source.labels and all(mask is None for mask in masks) else None
+    if source.kind in ("completion", *JUDGED_KINDS):
+        return None
+    return f"after {source.response_marker}" if source.kind == "rendered" else source.kind
 
 
 def _are_questions(found: Source, records: list[Record]) -> bool:

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from prebake.order.arrays import offsets_of, run_of
 from prebake.tokenizer.library import Flat
 from prebake.tokenizer.reference import Reference, plain_stages
-from prebake.tokenizer.spec import BYTE_PIECES, AddedToken, TokenizerSpec, steps
+from prebake.tokenizer.spec import BYTE_PIECES, MARKED_SPACE, AddedToken, TokenizerSpec, steps
 from prebake.tokenizer.specials import any_of
 
 _ISOLATING = (("Isolated", False), ("Removed", True))  # a Split's `behavior` and `invert`
@@ -123,7 +123,7 @@ def _isolates_matches(step: dict[str, Any]) -> bool:
 def _found_otherwise(added: Sequence[AddedToken], byte_level: bool) -> Iterator[str]:
     """The added tokens near which gigatoken may split a text differently from the reference."""
     yield from (token.content for token in added if token.single_word)
-    if any(token.content != token.content.strip() or "▁" in token.content for token in added):
+    if any(token.content != token.content.strip() or MARKED_SPACE in token.content for token in added):
         yield from (token.content for token in added if token.lstrip or token.rstrip)
     # The reference looks for the tokens that are not `normalized` first, and gigatoken for all at once.
     early = {token.content for token in added if not token.normalized}

@@ -22,6 +22,12 @@ _PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTED = [byte for byte in range(256) if byte not in _PRINTED]
 # A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from 256 on.
 BYTE_PIECES = "".join(chr(byte if byte in _PRINTED else 256 + _UNPRINTED.index(byte)) for byte in range(256))
+MARKED_SPACE = "▁"  # as SentencePiece writes it
+_WIDE_BYTES = (*range(0x80, 0xC0), *range(0xC2, 0xF1))  # of the letters and signs beyond ASCII
+
+# Steps of tokenizer.json that keep all of a text, but for the two spellings of an accent and of a space.
+_KEEPING = {"NFC", "NFD", "Prepend", "ByteLevel", "Metaspace", "Split", "Digits", "Punctuation", "UnicodeScripts"}
+_MARKS_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": MARKED_SPACE}
 
 
 class AddedToken(msgspec.Struct, frozen=True):
@@ -50,6 +56,7 @@ class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
     templates: dict[str, str]  # by name; the usual one is "default"
     lacking: str  # the ASCII characters that a byte-level vocabulary cannot spell
     unknown_id: int | None
+    is_lossy: bool  # quite different texts may get the same ids, as when it lowercases, or lacks many characters
     add_bos_token: bool | None = None  # what tokenizer_config.json says; tokenizer.json decides
     leaky_model: str = ""  # the type of the model in config.json, if plain packed batches would leak in it
     processor: bytes = b""  # the settings of a vision model's processor; `key` and `files` leave them out
@@ -73,6 +80,7 @@ class _Model(msgspec.Struct):
     vocab: dict[str, int] | list[tuple[str, float]]
     unk_token: str | None = None
     unk_id: int | None = None
+    byte_fallback: bool = False
 
     def ids(self) -> dict[str, int]:
         vocab = self.vocab
@@ -82,6 +90,7 @@ class _Model(msgspec.Struct):
 class _Main(msgspec.Struct):
     model: _Model
     added_tokens: list[AddedToken] = []
+    normalizer: Any = None
     pre_tokenizer: Any = None
     post_processor: Any = None
 
@@ -180,6 +189,7 @@ def _gather(name: str, found: dict[str, bytes], end_token: str | None) -> Tokeni
     templates = _templates(found, config)
     stored = _stored(found[MAIN], roles, end, [ids[token] for token in stop], templates)
     byte_level = any(step["type"] == "ByteLevel" for step in steps(main.pre_tokenizer))
+    spells_all = all(BYTE_PIECES[byte] in ids for byte in _WIDE_BYTES) if byte_level else main.model.byte_fallback
     return TokenizerSpec(
         name=name,
         key=identity.tokenizer_key(stored.values()),
@@ -196,10 +206,16 @@ def _gather(name: str, found: dict[str, bytes], end_token: str | None) -> Tokeni
         templates=templates,
         lacking="".join(chr(byte) for byte in range(128) if byte_level and BYTE_PIECES[byte] not in ids),
         unknown_id=ids.get(main.model.unk_token) if main.model.unk_token else main.model.unk_id,
+        is_lossy=not (spells_all and all(map(_keeps_text, steps(main.normalizer) + steps(main.pre_tokenizer)))),
         add_bos_token=bool(config["add_bos_token"]) if config.get("add_bos_token") is not None else None,
         leaky_model=str(model.get("model_type")) if needs_more_than_boundaries(model) else "",
         processor=gather_processor(lambda stem: _settings(found, stem), templates.get("default")),
     )
+
+
+def _keeps_text(step: dict[str, Any]) -> bool:
+    removes = step.get("behavior") == "Removed" and not step.get("invert")  # inverted, its pattern finds every word
+    return step == _MARKS_SPACES or (step["type"] in _KEEPING and not removes)
 
 
 def _number_added(tokens: list[AddedToken], ids: dict[str, int], size: int) -> tuple[AddedToken, ...]:

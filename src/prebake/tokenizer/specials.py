@@ -23,6 +23,12 @@ def any_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(filter(None, texts), key=lambda text: (-len(text), text)))) or "(?!)"
 
 
+def holding_any(texts: Sequence[str], characters: Iterable[str]) -> set[int]:
+    """The numbers of the texts that hold one of these. It is many times faster than a pattern."""
+    holds = (map(contains, texts, repeat(character)) for character in characters)
+    return {number for flags in holds for number in compress(count(), flags)}
+
+
 def is_markup(token: str) -> bool:
     """Whether an added token could be a tag. Others are words, runs of whitespace or signs, which any text holds."""
     return len(token.strip()) > 2 and re.fullmatch(r"[\w\s]+", token) is None
@@ -70,8 +76,7 @@ class Specials:
 
     def spelled_among(self, texts: Sequence[str]) -> set[int]:
         """The numbers of the texts for which `spelled_in` is true, found without a Python call for each."""
-        holds = (map(contains, texts, repeat(opener)) for opener in self._openers)
-        opened = list({number for flags in holds for number in compress(count(), flags)})
+        opened = list(holding_any(texts, self._openers))
         return set(compress(opened, map(self._spelled.search, map(texts.__getitem__, opened))))
 
     def protect(self, text: str) -> str:

@@ -103,6 +103,14 @@ class Dialect:
         return wrapped[1] if wrapped and twice else None
 
     @functools.cached_property
+    def default_system(self) -> str:
+        """The system prompt that the template writes for a chat without one."""
+        chat = [say("user", QUESTION), say("assistant", ANSWER)]
+        before, found, after = self.probe([say("system", RULE), *chat]).partition(RULE)
+        match = re.fullmatch(f"{re.escape(before)}(.*){re.escape(after)}", self.probe(chat), re.DOTALL)
+        return match[1].strip() if found and match else ""
+
+    @functools.cached_property
     def has_documents(self) -> bool:
         chat = [say("user", QUESTION), say("assistant", ANSWER)]
         try:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from prebake.records.chat.template import ChatTemplate, Rendered
 
 _MOST_NOTES = 40  # in a unit: a note may name a key, and a file can have any number of keys
+_USUAL_SYSTEM = "You are a helpful assistant."  # the default of many templates
 
 
 class Draft(NamedTuple):
@@ -34,12 +35,13 @@ def is_empty(text: str) -> bool:
     return not text or text.isspace()
 
 
-def joined_prompt(texts: Iterable[str]) -> str:
-    """A prompt that is the same whether or not its parts go through a chat template."""
-    return "\n\n".join(filter(None, map(str.strip, texts)))
+def joined_prompt(texts: Iterable[str], default_system: str = "") -> str:
+    """A prompt that is the same whether or not its parts go through a chat template, or spell out its default."""
+    prompt = "\n\n".join(filter(None, map(str.strip, texts)))
+    return prompt.removeprefix(f"{default_system}\n\n").removeprefix(f"{_USUAL_SYSTEM}\n\n")
 
 
-def _prompt(chat: Chat) -> str:
+def _prompt(chat: Chat, template: "ChatTemplate") -> str:
     """What precedes the first reply to a user. A greeting that opens every chat is no such reply."""
     said, asked = [], False
     for message in chat.messages:
@@ -47,7 +49,7 @@ def _prompt(chat: Chat) -> str:
             break
         said.append(message["content"])
         asked = asked or (message["role"] == "user" and not is_empty(said[-1]))
-    return joined_prompt(said)
+    return joined_prompt(said, template.dialect.default_system)
 
 
 def _images_in(chat: Chat, images: list[Reference]) -> tuple[Reference, ...]:
@@ -158,7 +160,7 @@ class DraftedKind(Kind[Draft]):
             chat = chat._replace(plain=False)
             if any(IMAGE in message["content"] for message in chat.messages if message["role"] == "assistant"):
                 raise BadRecord("a reply holds an image", "Move it to a user's message")
-        prompt = _prompt(chat)
+        prompt = _prompt(chat, template)
         chat = self._inspect_chat(chat, template)
         train_on = self.source.train_on
         made = self._documents_of(chat, template, train_on, self._earlier_turns is not None)
