@@ -8,6 +8,7 @@ BAD_RECORD = "bad record"
 CONTAMINATED = "holds an item of {}"
 DUPLICATE = "duplicate"
 HELD_OUT = "matches a held-out document"
+HELD_OUT_TOO_LATE = "held out, but matches a train document"
 NEAR_DUPLICATE = "near duplicate"
 DROPPED = "dropped by the transform"
 EMPTY = "empty"
@@ -64,9 +65,15 @@ OTHER_PROMPTS = "the sides of a pair differ before their replies"
 
 FOLLOWS_RECORD = "held out or trained with the first document of its record"
 ENDS_ANYWHERE = "held out or trained by a prompt whose end its ids do not show"
+# A build plans what to read first from a source's first records. These notes show later ones of another sort, and
+# streams stop at a unit that has one.
+UNFORESEEN = {
+    FOLLOWS_RECORD: "a record that gives several documents, which are held out together",
+    ENDS_ANYWHERE: "plain prompts among its chats, or masks among its ready ids",
+}
 
 # These notes give the shares in `info`, or what a stream must know, and are nothing to tell the user of.
-STATISTICS = (CHOSEN_LONGER, CHOSEN_NOT_LONGER, DESIRABLE, UNDESIRABLE, FOLLOWS_RECORD, ENDS_ANYWHERE)
+STATISTICS = (CHOSEN_LONGER, CHOSEN_NOT_LONGER, DESIRABLE, UNDESIRABLE, *UNFORESEEN)
 
 IMAGES_NEED = (
     "Video and audio are not supported. Images need a vision model's name or processor as the tokenizer, and "

@@ -1,6 +1,6 @@
 """Which records are held out, and that none of them is trained."""
 
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import datasets
 import pytest
@@ -226,6 +226,53 @@ def test_a_late_record_of_several_documents_stops_a_stream(tmp_path):
     held_out = set(read_texts(prebake.stream(recipe, tmp_path / "next", split="validation", workers=1)))
     trained = set(read_texts(prebake.stream(recipe, tmp_path / "next", workers=1)))
     assert held_out and trained == {*TEXTS, "Other."} - held_out
+
+
+def with_a_late_record(tmp_path):
+    """A recipe and its texts. Only the last records give several documents, which repeat the first texts."""
+    texts = [f"Tide {number} is out." for number in range(1500)]
+    late = [f"Late {number}.|{text}" for number, text in enumerate(texts[:60])]
+    source = {"paths": [write_jsonl(tmp_path / "c.jsonl", texts + late)], "validation": 0.3, "transform": split_up}
+    rows = {"packing": "none", "seq_len": 16, "shuffle": False, "shuffle_window": 2000}
+    return {"tokenizer": GPT2, "unit_size": 2000, "sources": [source], **rows}, {*"|".join(texts + late).split("|")}
+
+
+def test_what_a_stream_trained_before_it_stopped_is_not_held_out_by_the_dataset(tmp_path):
+    recipe, everything = with_a_late_record(tmp_path)
+    data = prebake.prepare(recipe, tmp_path / "out", workers=1)
+    held_out, trained = texts_of(data.documents(split="validation")), texts_of(data.documents())
+    assert {*held_out} == everything - {*trained}
+    assert read_texts(data.rows("validation")) == held_out
+    assert data.info()["validation"]["documents"] == len(held_out)
+    assert 5 < data.info()["sources"]["data"]["skips"]["held out, but matches a train document"] < 30
+
+    for rows in (prebake.follow(tmp_path / "out"), prebake.stream(recipe, tmp_path / "cache", workers=1)):
+        early = []
+        with pytest.raises(prebake.UsageError, match="several documents"):
+            early.extend(rows)
+        assert len(early) > 100 and {*read_texts(early)}.isdisjoint(held_out)
+
+        stopped, resumed = prebake.Batches(rows, 1), prebake.Batches(data.rows(), 1)
+        assert len(list(islice(stopped, 100))) == 100
+        resumed.load_state_dict(stopped.state_dict())
+        rest = [{"input_ids": batch["input_ids"][0]} for batch in islice(resumed, len(trained) - 100)]
+        assert read_texts(early[:100] + rest) == trained
+
+
+def test_a_validation_stream_stops_at_a_late_record_too(tmp_path):
+    recipe, _ = with_a_late_record(tmp_path)
+    with pytest.raises(prebake.UsageError, match="several documents"):
+        list(prebake.stream({**recipe, "unit_size": 4000}, tmp_path / "cache", split="validation", workers=1))
+
+
+@pytest.mark.parametrize("dedupe", [None, "exact"])
+def test_a_borrower_still_trains_what_left_the_validation_split(tmp_path, dedupe):
+    recipe, everything = with_a_late_record(tmp_path)
+    held_out = texts_of(prebake.prepare(recipe, tmp_path / "lender", workers=1).documents(split="validation"))
+    sources = [{"name": "lent", "prepared": tmp_path / "lender"}]
+    data = prebake.prepare({"sources": sources, "dedupe": dedupe}, tmp_path / "out", **QUICK)
+    assert texts_of(data.documents(split="validation")) == held_out
+    assert {*texts_of(data.documents())} == everything - {*held_out}
 
 
 def test_a_changed_validation_file_brings_copies_back_without_a_new_train_shard(tmp_path):

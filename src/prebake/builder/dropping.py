@@ -1,6 +1,6 @@
 """Once all shards are built: drop the copies of held-out documents, and drop or count the duplicates."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any
@@ -21,7 +21,7 @@ from prebake.builder.unit import UnitBuilder
 from prebake.dedupe.candidates import Piece
 from prebake.dedupe.census import count_repeats
 from prebake.dedupe.duplicates import drop_duplicates
-from prebake.dedupe.held_out import drop_copies, without_copies
+from prebake.dedupe.held_out import drop_copies, drop_late_held_out, without_copies
 from prebake.dedupe.signing import sign_shard
 from prebake.errors import DataError
 from prebake.recipe.schema import Split
@@ -30,8 +30,11 @@ from prebake.store.manifest import SourceEntry
 from prebake.store.outline import BORROWED
 
 
-def settle_drops(entries: list[SourceEntry], queue: TaskQueue) -> list[SourceEntry]:
-    """The sources with their final drop lists. Each drop is counted among its source's skips."""
+def settle_drops(entries: list[SourceEntry], unforeseen: Collection[str], queue: TaskQueue) -> list[SourceEntry]:
+    """The sources with their final drop lists. Each drop is counted among its source's skips.
+
+    `unforeseen` has the paths of the shards at which a stream stops.
+    """
     recipe, screen, folder = queue.builder.settings.recipe, queue.builder.settings.screen, queue.builder.folder
 
     if screen:  # the shards of the other sources were screened as they were built
@@ -45,7 +48,8 @@ def settle_drops(entries: list[SourceEntry], queue: TaskQueue) -> list[SourceEnt
             shards[piece.source][piece.position] = shard
         entries = [replace(entry, shards=own) for entry, own in zip(entries, shards, strict=True)]
     # Workers have dropped the copies that could be known in advance. Only all shards show the others.
-    left = iter(drop_copies(folder, [shard for entry in entries for shard in entry.shards], queue.on_workers))
+    every = [shard for entry in entries for shard in entry.shards]
+    left = iter(drop_copies(folder, drop_late_held_out(folder, every, unforeseen, queue.on_workers), queue.on_workers))
     entries = [replace(entry, shards=list(islice(left, len(entry.shards)))) for entry in entries]
     if not recipe.dedupe:
         counted = zip(entries, count_repeats(folder, entries, queue.on_workers), strict=True)

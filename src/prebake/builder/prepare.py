@@ -21,7 +21,7 @@ from prebake.builder.rejects import Rejected, total
 from prebake.builder.schedule import WHOLE, Part, building_order, share_of
 from prebake.builder.unit import UnitBuilder
 from prebake.errors import PrebakeError
-from prebake.messages import BAD_RECORD, by_reason
+from prebake.messages import BAD_RECORD, UNFORESEEN, by_reason
 from prebake.recipe.schema import Recipe
 from prebake.recipe.values import format_size
 from prebake.runtime.lease import Lease
@@ -205,7 +205,7 @@ def summarize(outcome: Outcome, output: str) -> str:
     train, held_out = ([source.totals[split].kept for source in sources] for split in ("train", "validation"))
     tokens, trained = sum(counts.tokens for counts in train), sum(counts.trained_tokens for counts in train)
     skips = total(source.skips for source in sources)
-    notes = total(source.notes for source in sources)
+    notes = {note: count for note, count in total(source.notes for source in sources).items() if note not in UNFORESEEN}
     settings = outcome.manifest.rows
     packed = [source.totals["train"].packed for source in sources]
     cut, dropped = (sum(counts.get(f"{way}_documents", 0) for counts in packed) for way in ("cut", "dropped"))

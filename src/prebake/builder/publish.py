@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
@@ -29,7 +30,7 @@ from prebake.builder.rejects import (
 from prebake.builder.schedule import WHOLE, Part
 from prebake.dedupe.held_out import in_batches
 from prebake.errors import StorageError
-from prebake.messages import BAD_RECORD, UNUSED
+from prebake.messages import BAD_RECORD, UNFORESEEN, UNUSED
 from prebake.recipe.held_out import reads_validation_paths
 from prebake.recipe.schema import Source
 from prebake.records.recognition import is_fine_tuning
@@ -75,7 +76,9 @@ def assemble(plan: Plan, results: list[list[BuiltUnit]], queue: TaskQueue) -> Ma
         else replace(_source_entry(number, units, queue, known), index=index_of(plan, number, results, receipts))
         for number, units in joined.items()
     ]
-    entries = [_with_values(entry, queue) for entry in settle_drops(entries, queue)]
+    unplanned = () if settings.held_out.complete else chain.from_iterable(results)
+    unforeseen = {unit.shard.path for unit in unplanned if unit.notes.keys() & UNFORESEEN}
+    entries = [_with_values(entry, queue) for entry in settle_drops(entries, unforeseen, queue)]
     entries = [indexed(entry, folder, recipe.rows, settings.test_sets, queue.on_workers) for entry in entries]
     tokenizer = store_tokenizer(folder.url, settings.tokenizer)
     return Manifest(tokenizer=tokenizer, rows=recipe.rows, recipe=recorded_recipe(settings), sources=entries)

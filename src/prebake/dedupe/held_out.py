@@ -1,7 +1,7 @@
-"""Drop the train documents that equal a held-out one. The hashes in the companions tell, so no token is read."""
+"""Keep equal documents from standing in both splits. The hashes in the companions tell, so no token is read."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import Any
@@ -12,32 +12,52 @@ from prebake import identity, messages
 from prebake.dedupe.disk_sort import OnWorkers, computed
 from prebake.documents import HASH
 from prebake.order.arrays import Ints
+from prebake.recipe.schema import Split
 from prebake.store.companion import CompanionReader
-from prebake.store.drops import Drop, dropped_documents, with_drops
+from prebake.store.drops import Drop, kept_documents, with_drops
 from prebake.store.folder import SIGNATURES, Folder
 from prebake.store.shard import Shard, ShardReader
 from prebake.store.tensors import Serialized, Stored, TensorFile, serialize
 
 _BATCH_SHARDS = 512
+_REASONS = {"train": messages.HELD_OUT, "validation": messages.HELD_OUT_TOO_LATE}
 
 
-def without_copies(folder: Folder, shard: Shard, held_out: Ints) -> Shard:
-    """The shard's entry, less the train documents whose hashes are among these, which are sorted."""
-    if not (shard.train.documents and len(held_out)):
-        return shard
-    hashes = _hashes(folder, shard)[: shard.train.documents]
-    copies = np.flatnonzero(held_out.take(np.searchsorted(held_out, hashes), mode="clip") == hashes)
-    new = np.setdiff1d(copies, dropped_documents(folder, shard, "train")) if len(copies) else copies
-    return with_drops(folder, shard, [Drop(number, messages.HELD_OUT) for number in new.tolist()])
+def without_copies(folder: Folder, shard: Shard, hashes: Ints, split: Split = "train") -> Shard:
+    """The shard's entry, less the documents of a split that have one of these hashes, which are sorted."""
+    copies, _ = _among(folder, shard, split, hashes)
+    return with_drops(folder, shard, [Drop(number, _REASONS[split]) for number in copies.tolist()])
 
 
 def drop_copies(folder: Folder, shards: Sequence[Shard], on_workers: OnWorkers) -> list[Shard]:
     """All the shards of a dataset, with no train document left that equals a held-out one in any of them."""
-    if not (holding := [shard for shard in shards if shard.validation.documents]):
+    return list(chain(*_against_held_out(folder, on_workers, _without_copies, shards, shards))) or list(shards)
+
+
+def drop_late_held_out(
+    folder: Folder, shards: Sequence[Shard], unforeseen: Collection[str], on_workers: OnWorkers
+) -> list[Shard]:
+    """All the shards of a dataset, where the `unforeseen` ones hold out nothing that the others train.
+
+    Streams read the others without knowing of those, so they may have trained the copy already.
+    """
+    late = [shard for shard in shards if shard.path in unforeseen]
+    streamed = [shard for shard in shards if shard.path not in unforeseen]
+    if not (found := _against_held_out(folder, on_workers, _trained_among, streamed, late)):
         return list(shards)
+    trained = np.unique(np.concatenate(found))
+    return [without_copies(folder, one, trained, "validation") if one.path in unforeseen else one for one in shards]
+
+
+def _against_held_out(
+    folder: Folder, on_workers: OnWorkers, function: Callable[..., Any], shards: Sequence[Shard], of: Sequence[Shard]
+) -> list[Any]:
+    """`in_batches`, with the hashes that the shards `of` hold out. It has no results if they hold out nothing."""
+    if not (shards and (holding := [shard for shard in of if shard.validation.documents])):
+        return []
     hashes = np.unique(np.concatenate(in_batches(folder, on_workers, held_out_hashes, holding)))
     stored = folder.store(SIGNATURES, serialize({HASH: hashes}, {})) if len(shards) > _BATCH_SHARDS else hashes
-    return list(chain.from_iterable(in_batches(folder, on_workers, _without_copies, shards, stored)))
+    return in_batches(folder, on_workers, function, shards, stored)
 
 
 def in_batches(
@@ -51,7 +71,7 @@ def in_batches(
 
 
 def held_out_hashes(folder: Folder, shards: Sequence[Shard]) -> Ints:
-    return np.concatenate([_hashes(folder, shard)[shard.train.documents :] for shard in shards])
+    return np.concatenate([_hashes(folder, shard)[kept_documents(folder, shard, "validation")] for shard in shards])
 
 
 def lent_hashes(folder: Folder, shards: Sequence[Shard]) -> Ints:
@@ -62,13 +82,32 @@ def lent_hashes(folder: Folder, shards: Sequence[Shard]) -> Ints:
             each = threads.map(lambda shard: held_out_hashes(folder, [shard]), shards)
             return serialize({HASH: np.concatenate(list(each))}, {})
 
-    key = identity.key_of([shard.checksum for shard in shards])
+    key = identity.key_of([shard.content for shard in shards])
     return computed(folder, f"{SIGNATURES}/held-out-{key}", hashes).read(HASH) if shards else np.zeros(0, np.int64)
 
 
 def _without_copies(folder: Folder, shards: Sequence[Shard], held_out: Stored | Ints) -> list[Shard]:
-    hashes = _read(folder.open(held_out)) if isinstance(held_out, Stored) else held_out
+    hashes = _loaded(folder, held_out)
     return [without_copies(folder, shard, hashes) for shard in shards]
+
+
+def _trained_among(folder: Folder, shards: Sequence[Shard], held_out: Stored | Ints) -> Ints:
+    hashes = _loaded(folder, held_out)
+    return np.concatenate([_among(folder, shard, "train", hashes)[1] for shard in shards])
+
+
+def _among(folder: Folder, shard: Shard, split: Split, hashes: Ints) -> tuple[Ints, Ints]:
+    """The numbers and the hashes of the kept documents of a split that have one of these hashes."""
+    if not (shard.counts(split).documents and len(hashes)):
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
+    numbers = kept_documents(folder, shard, split)
+    own = _hashes(folder, shard)[numbers]
+    found = hashes.take(np.searchsorted(hashes, own), mode="clip") == own
+    return numbers[found], own[found]
+
+
+def _loaded(folder: Folder, hashes: Stored | Ints) -> Ints:
+    return _read(folder.open(hashes)) if isinstance(hashes, Stored) else hashes
 
 
 @functools.lru_cache(maxsize=1)

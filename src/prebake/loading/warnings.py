@@ -13,6 +13,7 @@ from prebake.messages import (
     CONTAMINATED,
     DUPLICATE,
     HELD_OUT,
+    HELD_OUT_TOO_LATE,
     KEPT_AS_TEXT,
     NEAR_DUPLICATE,
     SEAM_IN_A_WORD,
@@ -24,7 +25,8 @@ from prebake.recipe.schema import RowSettings, Split
 from prebake.store.folder import REJECTS
 from prebake.store.manifest import Repeats
 
-_ASKED_FOR = (UNUSED, DUPLICATE, NEAR_DUPLICATE, HELD_OUT)  # skips that need no warning, however many
+# Skips that need no warning, however many.
+_ASKED_FOR = (UNUSED, DUPLICATE, NEAR_DUPLICATE, HELD_OUT, HELD_OUT_TOO_LATE)
 _HEAVY_PASSES = 4
 _MOST_LOST = 0.05  # of a source's trained tokens, under `overlong: auto`
 _MOST_TOO_LONG = 0.02  # of its documents; a few giants alone are no reason to refuse

@@ -13,7 +13,7 @@ from prebake import identity
 from prebake.loading.carrying import NO_TASK, carried_over, matching
 from prebake.loading.order import Order
 from prebake.loading.sources import Gone, Source, StoredSource, Units
-from prebake.messages import HELD_OUT
+from prebake.messages import HELD_OUT, HELD_OUT_TOO_LATE
 from prebake.migrations.mixer import Epochs, Schedule
 from prebake.migrations.order import Layout, mix_of, units_of, window_of
 from prebake.migrations.saved import Cursor, Portion, Start, parsed
@@ -65,8 +65,8 @@ class Versions:
         """The present sources as these releases built them, which trained on the copies of held-out documents."""
 
         def as_then(source: StoredSource) -> StoredSource:
-            entry = source.entry
-            copies = [bool(shard.drops and list(shard.drops.reasons) == [HELD_OUT]) for shard in entry.shards]
+            entry, reasons = source.entry, {HELD_OUT, HELD_OUT_TOO_LATE}
+            copies = [bool(shard.drops and shard.drops.reasons.keys() <= reasons) for shard in entry.shards]
             if not any(copies):
                 return source
             shards = [replace(one, drops=UNSET) if had else one for one, had in zip(entry.shards, copies, strict=True)]

@@ -1,4 +1,4 @@
-"""A shard's drop list: the train documents that no reader uses, each with the reason and with what it matched."""
+"""A shard's drop list: the documents that no reader uses, each with the reason and with what it matched."""
 
 import functools
 from collections import Counter
@@ -34,14 +34,25 @@ def with_drops(folder: Folder, shard: Shard, added: Sequence[Drop]) -> Shard:
 
     reader = ShardReader(folder.open(shard))
     edges = reader.offsets()
-    starts, stops = edges[numbers], edges[numbers + 1]
-    tokens = trained = int((stops - starts).sum())
-    if reader.masked:
-        mask = reader.mask(0, int(edges[-1]))
-        trained = sum(int(np.count_nonzero(mask[start:stop])) for start, stop in zip(starts, stops, strict=True))
-    counts = Counts(len(numbers), tokens, trained)
-    reasons = dict(Counter(drop.reason for drop in drops))
-    entry = DropsEntry(stored.path, stored.size, stored.checksum, identity.checksum_of(numbers.data), counts, reasons)
+
+    def counts_of(some: Ints) -> Counts:
+        starts, stops = edges[some], edges[some + 1]
+        tokens = trained = int((stops - starts).sum())
+        if reader.masked:
+            mask = reader.mask(0, int(edges[-1]))
+            trained = sum(int(np.count_nonzero(mask[start:stop])) for start, stop in zip(starts, stops, strict=True))
+        return Counts(len(some), tokens, trained)
+
+    train, held_out = np.split(numbers.astype(np.int64), [np.searchsorted(numbers, shard.train.documents)])
+    entry = DropsEntry(
+        stored.path,
+        stored.size,
+        stored.checksum,
+        documents=identity.checksum_of(numbers.data),
+        counts=counts_of(train),
+        reasons=dict(Counter(drop.reason for drop in drops)),
+        validation=counts_of(held_out) if len(held_out) else msgspec.UNSET,
+    )
     return msgspec.structs.replace(shard, drops=entry)
 
 
@@ -55,8 +66,11 @@ def read_drops(folder: Folder, shard: Shard) -> list[Drop]:
 
 
 def dropped_documents(folder: Folder, shard: Shard, split: Split) -> Ints:
-    """The numbers in a shard of a split's dropped documents, in order."""
-    return _numbers(folder.open(shard.drops)) if shard.drops and split == "train" else np.zeros(0, np.int64)
+    """The places of the dropped documents among those that a shard stores for a split, in order."""
+    if not shard.drops or shard.kept(split) == shard.counts(split):
+        return np.zeros(0, np.int64)
+    numbers, stored = _numbers(folder.open(shard.drops)), shard.documents(split)
+    return numbers[(stored.start <= numbers) & (numbers < stored.stop)] - stored.start
 
 
 def kept_documents(folder: Folder, shard: Shard, split: Split) -> Ints:

@@ -41,8 +41,9 @@ class DropsEntry(Stored, frozen=True, gc=False):
     """A shard's drop list as the manifest lists it."""
 
     documents: str  # stands for which documents it drops, whatever for
-    counts: Counts
+    counts: Counts  # of its train documents
     reasons: dict[str, int]
+    validation: Counts | msgspec.UnsetType = msgspec.UNSET  # of its held-out ones, if it has any
 
 
 class Shard(Stored, frozen=True, gc=False):
@@ -62,9 +63,9 @@ class Shard(Stored, frozen=True, gc=False):
 
     def kept(self, split: Split) -> Counts:
         """The same without the dropped documents."""
-        if not self.drops or split != "train":
-            return self.counts(split)
-        return Counts(*map(operator.sub, astuple(self.train), astuple(self.drops.counts)))
+        dropped = self.drops and (self.drops.counts if split == "train" else self.drops.validation)
+        stored = self.counts(split)
+        return Counts(*map(operator.sub, astuple(stored), astuple(dropped))) if dropped else stored
 
     @property
     def content(self) -> str:

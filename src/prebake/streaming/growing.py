@@ -9,18 +9,12 @@ from prebake.builder.keeping import check_kept
 from prebake.builder.rejects import check_bad_records, count_records, reject_lines, total
 from prebake.errors import UsageError, printable
 from prebake.loading.sources import OutlinedSource, Unit
-from prebake.messages import BAD_RECORD, ENDS_ANYWHERE, FOLLOWS_RECORD, STATISTICS, advice_on
+from prebake.messages import BAD_RECORD, STATISTICS, UNFORESEEN, advice_on
 from prebake.recipe.schema import Recipe
 from prebake.runtime.rank import is_first_rank
 from prebake.store.folder import REJECTS, Folder
 from prebake.store.index import stored_sizes
 from prebake.store.outline import Outline, SourceOutline
-
-# A build plans what to read first from a source's first records. These notes show that later ones are of another sort.
-_UNFORESEEN = {
-    FOLLOWS_RECORD: "a record that gives several documents, which are held out together",
-    ENDS_ANYWHERE: "plain prompts among its chats, or masks among its ready ids",
-}
 
 
 class GrowingSource(OutlinedSource):
@@ -41,7 +35,7 @@ class GrowingSource(OutlinedSource):
         self._types: dict[str, str] = {}  # of its kept columns
 
     def tell(self, units: Mapping[tuple[int, int], Unit], counts: Counter[str], ends_pass: bool) -> None:
-        for note, cause in _UNFORESEEN.items():
+        for note, cause in UNFORESEEN.items():
             if not self._knows_held_out and any(u.built and note in u.built.notes for u in units.values()):
                 raise UsageError(
                     f'Source "{self.base}" has {cause}. So a stream or a follower cannot tell copies of held-out '

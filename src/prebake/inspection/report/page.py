@@ -106,7 +106,7 @@ def gather(
             **next(info["sources"][part.name] for part in chosen.sources if part.base == sample.source.name),
             "spreads": spreads(folder, sample),
             "name": sample.source.name,
-            "held_out": sum(shard.validation.documents for shard in sample.source.shards),
+            "held_out": sum(shard.kept("validation").documents for shard in sample.source.shards),
             "records": count_examples(sample.source),
             "sample": sample,
             "histogram": histogram(sample.lengths, axis, settings.seq_len) if sample.shards else None,
