@@ -203,6 +203,25 @@ def test_a_late_change_of_layout_is_read_first_or_stops_a_stream(tmp_path, monke
             next(iter(rows))
 
 
+def test_borrowed_pairs_of_whole_texts_do_not_count_as_chats_beside_a_template(tmp_path, large):
+    settings = {"tokenizer": SMOL, "chat_template": WITH_USUAL}
+    whole = [{"chosen": f"Is {number} odd? Yes.", "rejected": f"Is {number} odd? No."} for number in range(COUNT)]
+    prebake.prepare(recipe_of(tmp_path, settings, whole), tmp_path / "lender", workers=1)
+    recipe = recipe_of(tmp_path, settings, as_pairs(AS_MESSAGES))
+    recipe["sources"].append({"name": "lent", "prepared": tmp_path / "lender"})
+    with pytest.raises(prebake.UsageError, match="would train on copies"):
+        prebake.stream(recipe, tmp_path / "cache", workers=1)
+
+
+def test_a_long_search_for_held_out_documents_is_announced(tmp_path, monkeypatch, capsys):
+    recipe = recipe_of(tmp_path, *READ_FIRST["uncased"])
+    prebake.prepare(recipe, tmp_path / "quick", workers=1)
+    assert "held-out documents" not in capsys.readouterr().err
+    monkeypatch.setattr(holding_out, "_LITTLE", 0)
+    prebake.stream(recipe, tmp_path / "cache", workers=1)
+    assert "to find the held-out documents" in capsys.readouterr().err
+
+
 def test_pairs_under_an_uncased_tokenizer_are_not_told_to_go_by_tokens(tmp_path, large):
     """They would go by the text of their prompts all the same."""
     pairs = [{"prompt": f"Is {number} odd?", "chosen": " Yes.", "rejected": " No."} for number in range(COUNT)]

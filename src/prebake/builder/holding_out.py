@@ -84,7 +84,12 @@ class ReadFirst:
     shards: tuple[Shard, ...] = ()  # borrowed ones
     borrowers: tuple[Source, ...] = ()  # whose train shards may hold copies of them
     complete: bool = True  # they are all that is held out
+    size: int = 0  # about how many bytes of input, apart from validation files
     refusal: str = ""  # why a stream cannot drop the copies, if it cannot
+
+    @property
+    def is_slow(self) -> bool:
+        return self.size > _LITTLE
 
 
 class Sample(NamedTuple):
@@ -128,8 +133,7 @@ def read_first(recipe: Recipe, spec: TokenizerSpec, tasks: Sequence[Task], sampl
             needed |= {n for n in users[held_out] if n not in loans or users[trained] != {n}}
             borrowers |= {n for n in users[trained] if n in loans and users[held_out] != {n}}
 
-    def chosen(numbers: set[int], borrowers: set[int]) -> tuple[ReadFirst, int]:
-        """What is read first, and about how many bytes of input that is. Validation files are read in any case."""
+    def chosen(numbers: set[int], borrowers: set[int]) -> ReadFirst:
         read = tuple(task for task in tasks if task.source in numbers)
         size = sum(task.size * task.scale for task in read if borrowers or task.source not in whole)
         size += _LENT_SHARD * sum(len(e.shards) for n in (numbers & loans.keys()) | borrowers for e in loans[n][1])
@@ -137,12 +141,12 @@ def read_first(recipe: Recipe, spec: TokenizerSpec, tasks: Sequence[Task], sampl
         shards = (
             borrowed(shard, s.prepared or "") for s, e in lent for shard in e.shards if shard.validation.documents
         )
-        return ReadFirst(read, tuple(shards), tuple(sources[n] for n in sorted(borrowers)), numbers == holders), size
+        return ReadFirst(read, tuple(shards), tuple(sources[n] for n in sorted(borrowers)), numbers == holders, size)
 
-    if holders and _may_agree(sources) and (everything := chosen(holders, set(loans)))[1] <= _LITTLE:
-        return everything[0]
-    if (least := chosen(needed, borrowers))[1] <= _MOST:
-        return least[0]
+    if holders and _may_agree(sources) and not (everything := chosen(holders, set(loans))).is_slow:
+        return everything
+    if (least := chosen(needed, borrowers)).size <= _MOST:
+        return least
     return ReadFirst(refusal=_refusal(sources[min(needed - whole or needed)].name, sources, spec, samples))
 
 

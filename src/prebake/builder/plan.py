@@ -32,6 +32,7 @@ from prebake.readers.names import base_name
 from prebake.readers.unit import Columns
 from prebake.recipe.held_out import RULES, read_alike, reads_validation_paths
 from prebake.recipe.schema import Recipe, Source, refuse_mixed
+from prebake.recipe.values import format_size
 from prebake.recipe.where import OWN_COLUMNS
 from prebake.records import columns
 from prebake.records.kinds import kind_of
@@ -219,6 +220,8 @@ def announce(inputs: Inputs, plan: Plan) -> None:
         say(line)
     for line in inputs.split_files:
         say(line)
+    if (held_out := plan.settings.held_out).is_slow:
+        say(f"A new build first reads {format_size(held_out.size)} to find the held-out documents")
     for warning in chain.from_iterable(plan.settings.warnings.values()):
         logging.getLogger("prebake").warning(warning)
 

@@ -25,6 +25,7 @@ class Progress:
         self._total = total
         self._done = self._tokens = 0
         self._started = self._last_line = time.monotonic()
+        self._first = self._started, 0  # when the first unit was done, and its bytes
         self._lock = threading.Lock()
         self._bar = None
         if total and sys.stderr.isatty():
@@ -49,6 +50,9 @@ class Progress:
     def advance(self, size: int, tokens: int) -> None:
         """Count a unit of so many stored bytes."""
         with self._lock:
+            if not self._done:
+                self._first = time.monotonic(), size
+                self._last_line = time.monotonic()
             self._done = min(self._total, self._done + size)
             self._tokens += tokens
             if self._bar:
@@ -59,7 +63,9 @@ class Progress:
 
     def _status(self) -> str:
         elapsed = time.monotonic() - self._started
-        left = timedelta(seconds=round(elapsed * (self._total / self._done - 1))) if self._done else "?"
+        # The first unit also waits for the tokenizer and the held-out documents, so it says little of the others.
+        seconds, size = time.monotonic() - self._first[0], self._done - self._first[1]
+        left = timedelta(seconds=round(seconds * (self._total - self._done) / size)) if size > 0 else "?"
         return (
             f"{self._done / self._total:.0%} of {format_size(self._total)}, {format_size(self._done / elapsed)}/s, "
             f"{self._tokens / elapsed:,.0f} tokens/s, {left} left"
