@@ -65,8 +65,8 @@ OTHER_PROMPTS = "the sides of a pair differ before their replies"
 
 FOLLOWS_RECORD = "held out or trained with the first document of its record"
 ENDS_ANYWHERE = "held out or trained by a prompt whose end its ids do not show"
-# A build plans what to read first from a source's first records. These notes show later ones of another sort, and
-# streams stop at a unit that has one.
+# A build plans what to read first from a source's first records. Unless that is all that is held out, these notes
+# show later records of another sort, and streams stop at a unit that has one.
 UNFORESEEN = {
     FOLLOWS_RECORD: "a record that gives several documents, which are held out together",
     ENDS_ANYWHERE: "plain prompts among its chats, or masks among its ready ids",

@@ -51,8 +51,8 @@ class Progress:
         """Count a unit of so many stored bytes."""
         with self._lock:
             if not self._done:
-                self._first = time.monotonic(), size
                 self._last_line = time.monotonic()
+                self._first = self._last_line, size
             self._done = min(self._total, self._done + size)
             self._tokens += tokens
             if self._bar:

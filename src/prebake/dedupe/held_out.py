@@ -14,7 +14,7 @@ from prebake.documents import HASH
 from prebake.order.arrays import Ints
 from prebake.recipe.schema import Split
 from prebake.store.companion import CompanionReader
-from prebake.store.drops import Drop, kept_documents, with_drops
+from prebake.store.drops import Drop, dropped_documents, kept_documents, with_drops
 from prebake.store.folder import SIGNATURES, Folder
 from prebake.store.shard import Shard, ShardReader
 from prebake.store.tensors import Serialized, Stored, TensorFile, serialize
@@ -31,7 +31,9 @@ def without_copies(folder: Folder, shard: Shard, hashes: Ints, split: Split = "t
 
 def drop_copies(folder: Folder, shards: Sequence[Shard], on_workers: OnWorkers) -> list[Shard]:
     """All the shards of a dataset, with no train document left that equals a held-out one in any of them."""
-    return list(chain(*_against_held_out(folder, on_workers, _without_copies, shards, shards))) or list(shards)
+    if not len(hashes := _all_held_out(folder, on_workers, shards)):
+        return list(shards)
+    return list(chain.from_iterable(_compared(folder, on_workers, _without_copies, shards, hashes)))
 
 
 def drop_late_held_out(
@@ -43,19 +45,23 @@ def drop_late_held_out(
     """
     late = [shard for shard in shards if shard.path in unforeseen]
     streamed = [shard for shard in shards if shard.path not in unforeseen]
-    if not (found := _against_held_out(folder, on_workers, _trained_among, streamed, late)):
+    if not (streamed and len(hashes := _all_held_out(folder, on_workers, late))):
         return list(shards)
-    trained = np.unique(np.concatenate(found))
+    trained = np.unique(np.concatenate(_compared(folder, on_workers, _trained_among, streamed, hashes)))
     return [without_copies(folder, one, trained, "validation") if one.path in unforeseen else one for one in shards]
 
 
-def _against_held_out(
-    folder: Folder, on_workers: OnWorkers, function: Callable[..., Any], shards: Sequence[Shard], of: Sequence[Shard]
+def _all_held_out(folder: Folder, on_workers: OnWorkers, shards: Sequence[Shard]) -> Ints:
+    """The sorted hashes of what these shards hold out."""
+    if not (holding := [shard for shard in shards if shard.validation.documents]):
+        return np.zeros(0, np.int64)
+    return np.unique(np.concatenate(in_batches(folder, on_workers, held_out_hashes, holding)))
+
+
+def _compared(
+    folder: Folder, on_workers: OnWorkers, function: Callable[..., Any], shards: Sequence[Shard], hashes: Ints
 ) -> list[Any]:
-    """`in_batches`, with the hashes that the shards `of` hold out. It has no results if they hold out nothing."""
-    if not (shards and (holding := [shard for shard in of if shard.validation.documents])):
-        return []
-    hashes = np.unique(np.concatenate(in_batches(folder, on_workers, held_out_hashes, holding)))
+    """`in_batches`, for a function that also takes hashes. Workers get those as a file, and not with every call."""
     stored = folder.store(SIGNATURES, serialize({HASH: hashes}, {})) if len(shards) > _BATCH_SHARDS else hashes
     return in_batches(folder, on_workers, function, shards, stored)
 
@@ -100,10 +106,12 @@ def _among(folder: Folder, shard: Shard, split: Split, hashes: Ints) -> tuple[In
     """The numbers and the hashes of the kept documents of a split that have one of these hashes."""
     if not (shard.counts(split).documents and len(hashes)):
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
-    numbers = kept_documents(folder, shard, split)
-    own = _hashes(folder, shard)[numbers]
-    found = hashes.take(np.searchsorted(hashes, own), mode="clip") == own
-    return numbers[found], own[found]
+    stored = shard.documents(split)
+    own = _hashes(folder, shard)[stored.start : stored.stop]
+    found = np.flatnonzero(hashes.take(np.searchsorted(hashes, own), mode="clip") == own)
+    if len(found):  # most shards have none, and their drop lists stay unread
+        found = np.setdiff1d(found, dropped_documents(folder, shard, split))
+    return stored.start + found, own[found]
 
 
 def _loaded(folder: Folder, hashes: Stored | Ints) -> Ints:
