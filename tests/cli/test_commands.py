@@ -70,6 +70,16 @@ def test_a_warning_is_shown_beside_json_too(tmp_path, command):
     assert "--special-tokens text" in said
 
 
+def test_a_lack_of_memory_is_told_without_a_traceback(tmp_path, command, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("prebake.builder.prepare.make_plan", exhausted)
+    path = write_jsonl(tmp_path / "d.jsonl", TEXTS)
+    status, _, said = command("prepare", path, "--tokenizer", GPT2, "-o", tmp_path / "out")
+    assert status == 1 and "ran out of memory" in said and "Traceback" not in said
+
+
 def test_a_terminal_gets_a_bar_with_rate_and_time_left(tmp_path):
     ours, theirs = pty.openpty()
     path = write_jsonl(tmp_path / "d.jsonl", TEXTS)
